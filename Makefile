@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# A Jetson's CUDA torch is installed system-wide, so the environment must see system packages there.
+VENV_FLAGS := $(if $(shell uname -r | grep -E 'tegra|l4t'),--system-site-packages)
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.run
+	$(BIN)/gossipfl demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2 $(TESTS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.run: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[$*]'
+	touch $@

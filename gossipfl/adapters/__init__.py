@@ -1,0 +1,1 @@
+"""A torch module, or NumPy arrays, seen as named tensors."""

@@ -1,0 +1,1 @@
+"""Interfaces, mDNS, TLS and the channels between nodes."""

@@ -1,0 +1,1 @@
+"""join(), and the asyncio node that connects the layers below."""

@@ -1,0 +1,1 @@
+"""The state folder, the key file, checkpoints and model files."""

@@ -1,0 +1,58 @@
+"""model.safetensors: a plain state dict, with what is needed to use it as JSON in the file's metadata."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Tuple
+
+import msgspec
+
+from gossipfl.errors import UsageError
+from gossipfl.weights import tensor_bytes
+from gossipfl.weights.tensor_bytes import Tensors
+
+FORMAT = 1
+_METADATA_KEY = "gossipfl"
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    tensors: Tensors
+    classes: tuple[str, ...] = ()
+    recipe: str = ""  # JSON from which a built-in task rebuilds its model; empty for any other model
+
+
+@dataclass(frozen=True)
+class _Metadata:
+    format: int
+    classes: Tuple[str, ...] = ()
+    recipe: str = ""
+
+
+def dump_model(model: ModelFile) -> bytes:
+    # One metadata key only: safetensors writes several in random order, which would change the hash.
+    metadata = json.dumps(msgspec.to_builtins(_Metadata(FORMAT, model.classes, model.recipe)))
+    return tensor_bytes.dump(model.tensors, {_METADATA_KEY: metadata})
+
+
+def parse_model(data: bytes) -> ModelFile:
+    """Raises ValueError if the bytes are not a model that this release can read."""
+    text = tensor_bytes.metadata(data).get(_METADATA_KEY)
+    try:
+        metadata = msgspec.json.decode(text, type=_Metadata) if text else _Metadata(FORMAT)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"its description is damaged ({error})") from None
+    if metadata.format > FORMAT:
+        raise ValueError(f"it has format {metadata.format}, from a newer gossipfl; upgrade to read it")
+    return ModelFile(tensor_bytes.load(data), metadata.classes, metadata.recipe)
+
+
+def read_model(path: Path) -> ModelFile:
+    try:
+        return parse_model(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Cannot read the model {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UsageError(f"Cannot use {path} as a model: {error}.") from None

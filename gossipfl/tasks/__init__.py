@@ -1,0 +1,1 @@
+"""What `gossipfl run` trains: data readers, models, task files and the training loop."""

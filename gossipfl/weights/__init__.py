@@ -1,0 +1,1 @@
+"""Layout, codec, mixing and guards. NumPy only."""

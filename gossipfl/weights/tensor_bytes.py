@@ -1,0 +1,50 @@
+"""Named arrays to safetensors bytes and back. Every tensor that is stored or sent passes through here."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Dict, Mapping
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+Array = Any  # np.ndarray takes type parameters only from Python 3.9 on
+Tensors = Dict[str, Array]
+
+MAX_HEADER_BYTES = 16 * 2**20  # about 100,000 tensors
+_PICKLE_OR_ZIP = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK")
+
+
+def dump(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
+    # Some safetensors releases silently scramble arrays that are not C-contiguous.
+    contiguous = {name: np.require(array, requirements="C") for name, array in tensors.items()}
+    return safetensors.numpy.save(contiguous, metadata)
+
+
+def load(data: bytes) -> Tensors:
+    """Raises ValueError for anything but a whole safetensors document."""
+    _header_size(data)
+    try:
+        return safetensors.numpy.load(data)
+    except SafetensorError as error:
+        raise ValueError(f"it is cut short or damaged ({error})") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"it holds a type that NumPy lacks ({error}); save it as float32") from None
+
+
+def metadata(data: bytes) -> dict[str, str]:
+    header = data[8 : 8 + _header_size(data)]
+    try:
+        return {key: str(value) for key, value in (json.loads(header).get("__metadata__") or {}).items()}
+    except (ValueError, AttributeError, RecursionError):
+        raise ValueError("its header is damaged") from None
+
+
+def _header_size(data: bytes) -> int:
+    size = int.from_bytes(data[:8], "little")
+    if size > MAX_HEADER_BYTES or data[8:9] != b"{":
+        if data.startswith(_PICKLE_OR_ZIP):
+            raise ValueError("it is a pickle, which gossipfl never loads; save it with safetensors")
+        raise ValueError("it is not in safetensors format")
+    return size
