@@ -1,0 +1,88 @@
+"""Choosing the reader from what is at --data."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Sequence
+
+from gossipfl.errors import UsageError
+from gossipfl.tasks.data import idx
+from gossipfl.tasks.data.files import list_files, suffix
+from gossipfl.tasks.data.image_folder import ImageFolder
+from gossipfl.tasks.data.names import some_quoted
+from gossipfl.tasks.data.notes import Notes
+from gossipfl.tasks.data.pixels import is_image_name
+from gossipfl.tasks.data.source import Source
+from gossipfl.tasks.data.split import Shard, Share, Split
+from gossipfl.tasks.data.table import Table
+from gossipfl.tasks.data.table_files import is_table_name, read_table_files
+
+_KINDS = "a folder with one folder of images per class, a folder of IDX files, or a CSV file or folder"
+
+
+def open_source(
+    path: Path,
+    *,
+    label: str | None = None,
+    ignore: Sequence[str] = (),
+    shard: Shard | None = None,
+    split: Split = Split(),  # noqa: B008 (it is frozen)
+    seed: int = 0,
+) -> Source:
+    """Raises UsageError, with one line that names the cause, for anything that cannot be trained on."""
+    if shard is None and split != Split():
+        raise UsageError(f"--split {split} says how to cut shards, so it needs --shard I/N as well.")
+    notes = Notes()
+    share = Share(shard, split, seed)
+    root, files = _files_at(path, notes)
+    idx_files = [name for name in files if idx.is_idx_name(name)]
+    images = [name for name in files if is_image_name(name)]
+    tables = [name for name in files if is_table_name(name) or root != path]
+    table_options = label is not None or bool(ignore)
+    if images and _is_detection_set(files):
+        raise UsageError(
+            f"{path} looks like a detection data set, and those are not supported yet. Use {_KINDS}."
+        )
+    # A few plots beside the tables do not make an image set, nor does a list of files beside the images
+    # make a table.
+    classified = sum("/" in name for name in images)
+    if idx_files or (images and (not tables or classified >= len(tables))):
+        if table_options:
+            raise UsageError(
+                f"--label and --ignore name columns of a table, and {path} holds images. Drop them."
+            )
+        if idx_files:
+            return idx.IdxFolder(root, idx_files, share, notes)
+        return ImageFolder(root, files, share, notes)
+    if not tables:
+        raise UsageError(f"Found no data in {path}, only {some_quoted(files, 3)}. --data takes {_KINDS}.")
+    notes.add("Skipped files that are not tables", *sorted(set(files) - set(tables)))
+    return Table(path, read_table_files(root, tables, label, ignore, notes), share, notes)
+
+
+def _files_at(path: Path, notes: Notes) -> tuple[Path, list[str]]:
+    if os.path.isdir(path):
+        if files := list_files(path, notes):
+            return path, files
+        raise UsageError(f"The folder {path} is empty. --data takes {_KINDS}.")
+    if not os.path.exists(path):
+        raise UsageError(f"{path} does not exist. --data takes {_KINDS}.")
+    if not os.path.isfile(path):
+        raise UsageError(f"{path} is neither a file nor a folder. --data takes {_KINDS}.")
+    if suffix(path.name) in (".yaml", ".yml"):
+        raise UsageError(f"{path} is YAML, and detection data sets are not supported yet. Use {_KINDS}.")
+    if is_image_name(path.name):
+        raise UsageError(f"{path} is a single image. --data takes {_KINDS}.")
+    if idx.is_idx_name(path.name):
+        beside = sorted(name for name in os.listdir(path.parent) if idx.is_idx_name(name))
+        return path.parent, [name for name in beside if idx.set_of(name) == idx.set_of(path.name)]
+    return path.parent, [path.name]
+
+
+def _is_detection_set(files: Sequence[str]) -> bool:
+    # Read as class folders, YOLO's layout would give the one class "images".
+    paths = [(name, name.lower().split("/")[:-1]) for name in files]
+    return any("labels" in folders and suffix(name) == ".txt" for name, folders in paths) and any(
+        "images" in folders and is_image_name(name) for name, folders in paths
+    )

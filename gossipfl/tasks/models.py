@@ -1,0 +1,135 @@
+"""The built-in models. A model file stays loadable only while these layers stay exactly as they are."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import warnings
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch import nn
+
+from gossipfl.errors import UsageError
+from gossipfl.tasks.data.names import quoted
+from gossipfl.tasks.data.recipe import SMALL_MODELS, Recipe, Scaling
+from gossipfl.weights.tensor_bytes import Array
+
+_MAX_FINAL_SIDE = 7  # convolutions are added until the feature map is no wider than this
+
+
+class Scale(nn.Module):
+    """Standardises a table's features. As buffers, the statistics are sent and saved with the weights."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, features: int, scaling: Scaling | None) -> None:
+        super().__init__()
+        scaling = scaling or Scaling((0.0,) * features, (1.0,) * features)
+        self.register_buffer("mean", torch.tensor(scaling.mean, dtype=torch.float32))
+        self.register_buffer("std", torch.tensor(scaling.std, dtype=torch.float32))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.nan_to_num((x - self.mean) / self.std)  # an empty cell becomes the mean
+
+
+def to_input(x: Array, device: torch.device | str) -> torch.Tensor:
+    # Bytes cross to the device before they become floats, which are four times the size.
+    batch = torch.from_numpy(np.require(x, requirements=["C", "W"])).to(device)
+    return batch.float().div_(255) if batch.dtype == torch.uint8 else batch
+
+
+def check_model_name(name: str) -> None:
+    if name not in SMALL_MODELS:
+        _torchvision_builder(name)
+
+
+def build_model(recipe: Recipe, n_classes: int, scaling: Scaling | None = None) -> nn.Module:
+    if recipe.model not in SMALL_MODELS:
+        return _torchvision_model(recipe, n_classes)
+    if recipe.model in ("cnn", "lenet"):
+        layers = (_cnn if recipe.model == "cnn" else _lenet)(recipe.channels, recipe.imgsz, n_classes)
+        # Pooling and convolution are much faster on a CPU in this layout. Values and shapes are unchanged.
+        model: nn.Module = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model
+    features = math.prod(recipe.input_shape)
+    first = Scale(features, scaling) if recipe.kind == "table" else nn.Flatten()
+    hidden = (128, 64) if recipe.model == "mlp" else ()
+    return nn.Sequential(first, *_dense(features, *hidden, n_classes))
+
+
+def _dense(*widths: int) -> list[nn.Module]:
+    layers: list[nn.Module] = []
+    for inputs, outputs in zip(widths, widths[1:]):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return layers[:-1]
+
+
+def _cnn(channels: int, side: int, n_classes: int) -> list[nn.Module]:
+    # No BatchNorm: its statistics would describe one node's classes, not the fleet's.
+    layers: list[nn.Module] = []
+    for stage, width in enumerate((16, 32, 64, 64, 64, 64, 64)):
+        if stage >= 2 and side <= _MAX_FINAL_SIDE:
+            break
+        pool = 2 if side > _MAX_FINAL_SIDE else 1
+        # Pooling before the ReLU gives the same result for a quarter of the work.
+        layers += [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(pool), nn.ReLU()]
+        channels, side = width, side // pool
+    return [*layers, nn.Flatten(), *_dense(channels * side * side, 64, n_classes)]
+
+
+def _lenet(channels: int, side: int, n_classes: int) -> list[nn.Module]:
+    padding = (
+        0 if side >= 28 else 2
+    )  # LeNet-5 pads only its first layer, which leaves nothing of a tiny image
+    side = (side // 2 + 2 * padding - 4) // 2
+    return [
+        *(nn.Conv2d(channels, 6, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(6, 16, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()),
+        nn.Flatten(),
+        *_dense(16 * side * side, 120, 84, n_classes),
+    ]
+
+
+def _torchvision_builder(name: str) -> Callable[..., nn.Module]:
+    unknown = f"There is no built-in model {quoted(name)}. Use {', '.join(SMALL_MODELS)}"
+    try:
+        from torchvision import models
+    except Exception as error:  # one built for another torch fails with RuntimeError, OSError and more
+        if isinstance(error, ModuleNotFoundError) and error.name == "torchvision":
+            raise UsageError(f"{unknown}, or install torchvision for its models, such as resnet18.") from None
+        reason = f"{type(error).__name__}: {quoted(str(error))}"
+        raise UsageError(
+            f"{unknown}, or install the torchvision that matches torch {torch.__version__}: "
+            f"this one fails to import ({reason})."
+        ) from None
+    if hasattr(models, "list_models"):
+        names = models.list_models(module=models)
+    else:
+        names = [key for key, value in vars(models).items() if inspect.isfunction(value) and key[0] != "_"]
+    if name not in names:
+        raise UsageError(f"{unknown}, or one of torchvision's: {', '.join(sorted(names))}.")
+    builder: Callable[..., nn.Module] = getattr(models, name)
+    return builder
+
+
+def _torchvision_model(recipe: Recipe, n_classes: int) -> nn.Module:
+    builder = _torchvision_builder(recipe.model)
+    options: dict[str, Any] = {"num_classes": n_classes}
+    if recipe.model in ("googlenet", "inception_v3"):
+        options.update(aux_logits=False, init_weights=True)  # else training returns several outputs
+    elif recipe.model.startswith("vit_"):
+        options.update(image_size=recipe.imgsz)
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            model = builder(**options)  # no weights are named, so nothing is downloaded
+            model.eval()(torch.zeros(1, *recipe.input_shape))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UsageError(
+            f"{recipe.model} cannot take {recipe.imgsz}x{recipe.imgsz} images ({quoted(str(error))}). "
+            "Leave --imgsz out, or try 224."
+        ) from None
+    return model.train()

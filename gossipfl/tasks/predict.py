@@ -1,0 +1,72 @@
+"""Using a trained built-in model on new images or rows."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+import torch
+from torch import nn
+
+from gossipfl.errors import UsageError
+from gossipfl.store.model_file import read_model
+from gossipfl.tasks.data.names import some_quoted
+from gossipfl.tasks.data.notes import Notes
+from gossipfl.tasks.data.recipe import Recipe
+from gossipfl.tasks.data.unlabelled import read_batches
+from gossipfl.tasks.models import build_model, to_input
+
+
+@dataclass(frozen=True)
+class Prediction:
+    source: str  # an image's path, or FILE:LINE
+    label: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Predictions:
+    rows: list[Prediction]
+    notes: list[str]
+
+
+def predict(model_path: Path, inputs: Sequence[Path], device: str = "cpu") -> Predictions:
+    """`model_path` is a model.safetensors, or the folder that holds one."""
+    model, recipe, classes = _load(
+        model_path / "model.safetensors" if os.path.isdir(model_path) else model_path
+    )
+    model.to(device).eval()
+    notes = Notes()
+    rows = []
+    with torch.no_grad():
+        for sources, x in read_batches(inputs, recipe, notes):
+            confidences, best = model(to_input(x, device)).softmax(1).max(1)
+            for source, index, confidence in zip(sources, best.tolist(), confidences.tolist()):
+                rows.append(Prediction(source, classes[index], confidence))
+    if not rows:
+        raise UsageError(" ".join(["Found nothing to predict.", *notes.lines()]))
+    return Predictions(rows, notes.lines())
+
+
+def _load(path: Path) -> tuple[nn.Module, Recipe, tuple[str, ...]]:
+    file = read_model(path)
+    if not file.recipe or not file.classes:
+        raise UsageError(
+            f"{path} comes from a task file or your own loop, so gossipfl cannot rebuild its model. "
+            "Build the model yourself and pass the file's tensors to load_state_dict."
+        )
+    try:
+        recipe = Recipe.from_json(file.recipe)
+        model = build_model(recipe, len(file.classes))
+    except UsageError as error:
+        raise UsageError(f"Cannot use {path}. {error}") from None
+    expected = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    found = {name: array.shape for name, array in file.tensors.items()}
+    if differing := sorted({name for name, _ in expected.items() ^ found.items()}):
+        raise UsageError(
+            f"The tensors in {path} do not fit its {recipe.model} model: {some_quoted(differing, 3)}."
+        )
+    model.load_state_dict({name: torch.tensor(array) for name, array in file.tensors.items()})
+    return model, recipe, file.classes
