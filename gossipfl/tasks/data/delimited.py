@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Iterator
 
 from gossipfl.errors import UsageError
+from gossipfl.tasks.data.cells import is_number
 from gossipfl.tasks.data.files import read_bytes
 from gossipfl.tasks.data.notes import Notes
 
 MAX_TABLE_BYTES = 128 * 2**20  # of text in all files: cells take about ten times that while they are read
 SAMPLED_ROWS = 200  # that decide the separator and the header
+_SAMPLED_CELLS = 100
 _SEPARATORS = "\t;|,"  # a tie goes to the first, since commas also occur inside numbers
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -78,7 +80,7 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def split_rows(path: Path, text: str) -> tuple[list[list[str]], list[int]]:
+def split_rows(path: Path, text: str, notes: Notes) -> tuple[list[list[str]], list[int]]:
     """The rows that hold anything, and the line on which each starts."""
     if stated := re.match(r'"?sep=(.)"?[^\w\r\n]*(?=[\r\n])', text, re.IGNORECASE):  # Excel's convention
         separator, text = stated[1], text[stated.end() :]
@@ -93,6 +95,8 @@ def split_rows(path: Path, text: str) -> tuple[list[list[str]], list[int]]:
             if "".join(row).strip():
                 rows.append(row)
                 lines.append(line)
+            if end > line:
+                notes.add("These rows run over several lines; check for stray quotes", f"{path}:{line}")
             start, line = line, end + 1
     except csv.Error:
         raise UsageError(f"{path}:{line} has a huge cell, or a quote that is never closed.") from None
@@ -110,14 +114,18 @@ def _records(text: str, separator: str) -> Iterator[tuple[list[str], int]]:
 
 
 def _separator(text: str) -> str:
-    """The one that cuts the most rows into the same number of cells."""
-    best = max(_SEPARATORS, key=lambda separator: _regular_rows(text, separator))
-    return " " if _regular_rows(text, " ") > 2 * _regular_rows(text, best) else best
+    """The one that cuts the most rows into the same number of cells, and then gives the most numbers."""
+    scores = {separator: _score(text, separator) for separator in _SEPARATORS}
+    best = max(scores, key=scores.__getitem__)
+    return " " if _score(text, " ")[0] > 2 * scores[best][0] else best
 
 
-def _regular_rows(text: str, separator: str) -> int:
+def _score(text: str, separator: str) -> tuple[int, int]:
     widths: Counter[int] = Counter()
+    last: list[str] = []
     with suppress(csv.Error):  # reported when the whole file is read
         for row, _ in islice(_records(text, separator), SAMPLED_ROWS):
-            widths[len(row)] += len(row) > 1
-    return max(widths.values(), default=0)
+            if len(row) > 1:
+                widths[len(row)] += 1
+                last = row
+    return max(widths.values(), default=0), sum(map(is_number, last[:_SAMPLED_CELLS]))

@@ -39,16 +39,12 @@ def open_source(
     idx_files = [name for name in files if idx.is_idx_name(name)]
     images = [name for name in files if is_image_name(name)]
     tables = [name for name in files if is_table_name(name) or root != path]
-    table_options = label is not None or bool(ignore)
     if images and _is_detection_set(files):
         raise UsageError(
             f"{path} looks like a detection data set, and those are not supported yet. Use {_KINDS}."
         )
-    # A few plots beside the tables do not make an image set, nor does a list of files beside the images
-    # make a table.
-    classified = sum("/" in name for name in images)
-    if idx_files or (images and (not tables or classified >= len(tables))):
-        if table_options:
+    if idx_files or _mostly_images(images, tables):
+        if label is not None or ignore:
             raise UsageError(
                 f"--label and --ignore name columns of a table, and {path} holds images. Drop them."
             )
@@ -78,6 +74,12 @@ def _files_at(path: Path, notes: Notes) -> tuple[Path, list[str]]:
         beside = sorted(name for name in os.listdir(path.parent) if idx.is_idx_name(name))
         return path.parent, [name for name in beside if idx.set_of(name) == idx.set_of(path.name)]
     return path.parent, [path.name]
+
+
+def _mostly_images(images: Sequence[str], tables: Sequence[str]) -> bool:
+    # A folder of plots beside a table is no image set, and a list of files beside the images is no table.
+    folders = {name.rpartition("/")[0] for name in images} - {""}
+    return len(images) > (1 if len(folders) > 1 else 10) * len(tables)
 
 
 def _is_detection_set(files: Sequence[str]) -> bool:

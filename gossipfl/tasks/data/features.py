@@ -83,7 +83,7 @@ def read_numbers(name: str, pieces: Pieces, notes: Notes, plain: Sequence[Array 
         if values is None or (_may_be_thousands(sheet.columns[i]) and sheet.decimal_marks == {","}):
             values = _written_numbers(name, sheet, i, notes)
         huge = np.flatnonzero(np.abs(values) > MAX_VALUE)
-        notes.add("Read infinite or huge numbers as empty cells", *map(sheet.place, huge))
+        notes.add("Read infinite or huge numbers as empty cells", *map(sheet.place, huge.tolist()))
         values[huge] = np.nan
         parts.append(values)
     return Feature(Column(name), np.concatenate(parts))

@@ -111,8 +111,8 @@ def _arrange(paths: list[list[str]], notes: Notes) -> tuple[int, list[list[str]]
     paths = [path for path in paths if len(path) > depth + 1]
     folders = {path[level or 0].lower() for path in paths}
     if level is None:
-        unlabelled = folders <= set(SPLIT_NAMES) and len(folders) > 1
-        return depth, [] if unlabelled else paths, []
+        # A competition's train/ and test/ are not classes, though "valid" may be one, beside "invalid".
+        return depth, [] if folders <= set(SPLIT_NAMES) and folders != {"valid"} else paths, []
     val = validation_name(folders)
     unused = sorted({path[level] + "/" for path in paths if path[level].lower() not in (*TRAIN_NAMES, val)})
     notes.add("Left out folders that are neither the training nor the validation set", *unused)

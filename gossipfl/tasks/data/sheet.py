@@ -53,14 +53,14 @@ class Sheet:
 def read_sheet(path: Path, notes: Notes, known_names: Collection[str] = ()) -> Sheet:
     """`known_names` settle which row is the header where the cells alone do not."""
     text = read_text(path, notes)
-    rows, lines = split_rows(path, text)
+    rows, lines = split_rows(path, text, notes)
     if not rows:
         raise NoRows(f"{path} is empty.")
     widths = Counter(len(row) for row in rows[:SAMPLED_ROWS])
     width = max(widths, key=lambda cells: (widths[cells], cells))
     if width > MAX_COLUMNS:
         raise UsageError(f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
-    known = {column_key(name) for name in (*known_names, *_USUAL_NAMES) if not is_number(name)}
+    known = {column_key(name) for name in (*known_names, *_USUAL_NAMES) if name and not is_number(name)}
     at, start = _find_header([[c.strip() for c in row] for row in rows[:SAMPLED_ROWS]], width, known)
     notes.add("Skipped title rows", *(f"{path}:{lines[i]}" for i in range(start) if i != at))
     header = [] if at is None else rows[at]
@@ -85,7 +85,7 @@ def read_sheet(path: Path, notes: Notes, known_names: Collection[str] = ()) -> S
     names = tuple(name or str(i + 1) for i, name in enumerate(given))
     for key, count in Counter(column_key(names[i]) for i in used).items():
         if count > 1:
-            raise UsageError(f"{path}:{lines[0]} is under a header that has {quoted(key)} twice. Rename one.")
+            raise UsageError(f"The header of {path} has {quoted(key)} twice. Rename one.")
     return Sheet(path, bool(header), names, columns, used, lines, len(text))
 
 
@@ -114,14 +114,18 @@ def _find_header(rows: Rows, width: int, known: Collection[str]) -> tuple[int | 
         below = [row for row in rows[at + 1 :] if row != rows[at]]
         return sum(not any(cell in row[i : i + 1] for row in below) for i, cell in named)
 
+    def may_be_header(at: int) -> bool:
+        row = rows[at]
+        if 2 * len(row) <= width:
+            return False
+        # A capture that began in the middle of a line starts with a short row of numbers.
+        return bool(naming(at)) or (len(row) >= width - 1 and 2 * sum(map(is_number, row)) <= len(row))
+
     top = range(min(len(rows), MAX_TITLE_ROWS))
     full = [at for at in top if sum(map(bool, rows[at])) >= wide]
     # "Rate,50" above the table is no more data than a title is.
     first = next((at for at in full if is_data(rows[at])), len(top))
-    above = [
-        at for at in full if at < first and 2 * len(rows[at]) > width and not rows[at][0].startswith("```")
-    ]
-    above = [at for at in above if len(rows[at]) >= width - 1 or naming(at)]
+    above = [at for at in full if at < first and may_be_header(at)]
     if first < len(top) and not any(map(naming, above)):
         unlike = not above and not numeric and _unlike_the_rest(rows[first], rows[first + 1 :])
         if (naming(first) and (not above or not numeric)) or unlike or _counts_columns(rows, first):

@@ -51,9 +51,8 @@ class Table(Source):
         else:
             held, held_from = hold_out(self._labels), "at random"
         self._divide(held, share, f"rows of {counted(len(files.features), 'column')}", held_from)
-        self.description += (
-            f"; the label is column {files.label if files.label.isdigit() else quoted(files.label)}"
-        )
+        shown = files.label if files.label.isdigit() else quoted(files.label)
+        self.description += f"; the label is column {shown}"
 
     def summary(self) -> str:
         columns = tuple(_summarise(feature, self._train) for feature in self._features.values())
@@ -62,7 +61,7 @@ class Table(Source):
         ).to_json()
 
     def _files_to_hold_out(self, names: list[str], file_of: Array) -> list[int]:
-        """Whole files, because neighbouring rows of a recording are nearly equal. Empty if that cannot work."""
+        """Whole files, since neighbouring rows of a recording are nearly equal. It may find none."""
         if len(names) < MIN_FILES_TO_HOLD_OUT:
             return []
         rows = len(file_of)
@@ -90,7 +89,7 @@ class Table(Source):
                 f"are {some_quoted(f.column.name for f in self._features.values())}, with the label "
                 f"{quoted(self._label)}. Use the same header, --label and --ignore on every node."
             )
-        extra = (quoted(f.column.name) for key, f in self._features.items() if key not in set(wanted))
+        extra = (quoted(f.column.name) for key, f in self._features.items() if key not in wanted)
         self._notes.add("Left out columns that the model does not take", *extra)
         features = [self._features[key] for key in wanted]
         return Data(
@@ -116,7 +115,7 @@ def _read_labels(path: Path, files: TableFiles, notes: Notes) -> list[str]:
     for cell, count in cells.items():
         counts[words[cell]] += count
     del counts[""]
-    _refuse_unless_classes(path, files.label, counts)
+    _check_classes(path, files.label, counts, notes)
     spelling = {"": ""}
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
         if (usual := spelling.setdefault(fold(name), name)) != name:
@@ -137,7 +136,7 @@ def _read_labels(path: Path, files: TableFiles, notes: Notes) -> list[str]:
     return labels
 
 
-def _refuse_unless_classes(path: Path, name: str, counts: Counter[str]) -> None:
+def _check_classes(path: Path, name: str, counts: Counter[str], notes: Notes) -> None:
     if not counts:
         raise UsageError(
             f"The label column {quoted(name)} of {path} is empty. Name the right one with --label."
@@ -151,6 +150,8 @@ def _refuse_unless_classes(path: Path, name: str, counts: Counter[str]) -> None:
             f"different values in {rows:,} rows, such as {some_quoted(list(counts)[:3])}. "
             "The built-in models classify: name the column of classes with --label."
         )
+    if fractions:
+        notes.add("The labels include fractions; if this is the wrong column, pass --label", quoted(name))
 
 
 def _warn_if_useless(feature: Feature, notes: Notes) -> None:

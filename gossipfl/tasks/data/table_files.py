@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Sequence
 
 from gossipfl.errors import UsageError
+from gossipfl.tasks.data.cells import is_number
 from gossipfl.tasks.data.delimited import MAX_TABLE_BYTES, too_big
 from gossipfl.tasks.data.features import Pieces
 from gossipfl.tasks.data.files import SPLIT_NAMES, TRAIN_NAMES, suffix, validation_name
@@ -119,7 +120,7 @@ def _read_sheets(root: Path, files: Sequence[str], known: Sequence[str], notes: 
     for name in files:
         found = Notes()
         try:
-            sheets[name] = read_sheet(root / name, found, known)
+            sheets[name] = _read_training_sheet(root / name, found, known)
         except UsageError as error:
             if len(files) == 1 or (_table_suffix(name) in _SURE_SUFFIXES and not isinstance(error, NoRows)):
                 raise
@@ -130,6 +131,18 @@ def _read_sheets(root: Path, files: Sequence[str], known: Sequence[str], notes: 
         if size > MAX_TABLE_BYTES:
             raise too_big(root)
     return sheets
+
+
+def _read_training_sheet(path: Path, notes: Notes, known: Sequence[str]) -> Sheet:
+    sheet = read_sheet(path, notes, known)
+    # To `predict` one row of words may be a sample. Here it is a header that a logger left with no rows.
+    if (
+        not sheet.has_header
+        and len(sheet.lines) == 1
+        and not any(is_number(cells[0]) for cells in sheet.columns)
+    ):
+        raise NoRows(f"{path} has no rows of data.")
+    return sheet
 
 
 def _usual_sheet(sheets: Sequence[Sheet]) -> Sheet:
