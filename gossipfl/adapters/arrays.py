@@ -1,0 +1,76 @@
+"""A dict of NumPy arrays. Float arrays are weights; the others move only with a whole model."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+import numpy as np
+
+from gossipfl.errors import UsageError
+from gossipfl.weights.layout import Role, TensorSpec
+from gossipfl.weights.mixing import Pull
+from gossipfl.weights.packing import Packing
+from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.tensor_bytes import Array, Tensors
+
+
+class ArraysAdapter:
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        # The dict is read anew at each use, so `model["w"] = model["w"] - step` works as well as `-=`.
+        self._arrays = arrays
+        self.notes: list[str] = []
+        for name, array in arrays.items():
+            if not isinstance(name, str):
+                raise UsageError(f"The model's keys must be strings, and {name!r} is not.")
+            if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":
+                kind = array.dtype if isinstance(array, np.ndarray) else type(array).__name__
+                raise UsageError(
+                    f'model["{name}"] is {kind}, not a NumPy array of real numbers. '
+                    "For a torch model, pass the module itself."
+                )
+            if not array.flags.writeable:
+                raise UsageError(
+                    f'model["{name}"] is read-only, so it cannot be averaged in place. Pass a copy.'
+                )
+        first_names = {id(arrays[name]): name for name in sorted(arrays, reverse=True)}
+        self.specs = tuple(
+            TensorSpec(
+                name,
+                array.shape,
+                Role.WEIGHT if array.dtype.kind == "f" and first_names[id(array)] == name else Role.UNMIXED,
+            )
+            for name, array in sorted(arrays.items())
+        )
+
+    def read_into(self, packing: Packing, flat: Array) -> None:
+        with np.errstate(over="ignore"):  # an overflow becomes infinity, which the guard then reports
+            for slot in packing.slots:
+                slot.view(flat)[...] = self._arrays[slot.spec.name]
+
+    def apply(self, packing: Packing, pull: Pull) -> None:
+        for slot in packing.slots:
+            array = self._writable(slot.spec.name)
+            array += slot.view(pull.flat)
+
+    def tensors(self) -> Tensors:
+        arrays = {spec.name: np.asarray(self._arrays[spec.name]) for spec in self.specs}
+        return {
+            name: np.array(a, np.float32 if a.dtype == np.float16 else a.dtype) for name, a in arrays.items()
+        }
+
+    def load(self, tensors: Tensors) -> None:
+        for spec in self.specs:
+            self._writable(spec.name)[...] = tensors[spec.name]
+
+    def optimizer_state(self) -> OptimizerState:
+        return OptimizerState()
+
+    def load_optimizer(self, state: OptimizerState) -> None:
+        if state.outline:
+            raise ValueError("this node has no optimizer")
+
+    def _writable(self, name: str) -> Array:
+        array = self._arrays[name]
+        if isinstance(array, np.generic):  # arithmetic on a 0-dimensional array gives an immutable scalar
+            array = self._arrays[name] = np.array(array)  # type: ignore[index]
+        return array

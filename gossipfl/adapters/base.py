@@ -1,0 +1,53 @@
+"""What a node needs from a model. Every method is called in the trainer's thread."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Mapping, Protocol
+
+from gossipfl.errors import UsageError
+from gossipfl.weights.layout import TensorSpec
+from gossipfl.weights.mixing import Pull
+from gossipfl.weights.packing import Packing
+from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.tensor_bytes import Array, Tensors
+
+
+class Adapter(Protocol):
+    specs: tuple[TensorSpec, ...]  # sorted by name
+    notes: list[str]  # what cannot be shared or saved, for the user
+
+    def read_into(self, packing: Packing, flat: Array) -> None:
+        """Copies the mixed tensors into their slots."""
+
+    def apply(self, packing: Packing, pull: Pull) -> None:
+        """Changes the live tensors in place."""
+
+    def tensors(self) -> Tensors:
+        """A copy of every tensor. Floats narrower than float32 are widened to it."""
+
+    def load(self, tensors: Tensors) -> None:
+        """Overwrites every tensor in place, keeping its type and device."""
+
+    def optimizer_state(self) -> OptimizerState:
+        """A copy of the optimizer's state."""
+
+    def load_optimizer(self, state: OptimizerState) -> None:
+        """Raises ValueError if the state belongs to another kind of optimizer."""
+
+
+def adapt(model: Any, optimizer: Any) -> Adapter:
+    torch = sys.modules.get("torch")  # a caller with a module has imported it; others may not have it at all
+    if torch and isinstance(model, torch.nn.Module):
+        from gossipfl.adapters.torch_module import TorchAdapter
+
+        return TorchAdapter(model, optimizer)
+    if isinstance(model, Mapping):
+        from gossipfl.adapters.arrays import ArraysAdapter
+
+        if optimizer is not None:
+            raise UsageError("An optimizer can be passed only with a torch.nn.Module, not with a dict.")
+        return ArraysAdapter(model)
+    raise UsageError(
+        f"The model must be a torch.nn.Module or a dict of NumPy arrays, not {type(model).__name__}."
+    )

@@ -1,0 +1,120 @@
+"""A torch.nn.Module, on any device, in any float type and memory format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gossipfl.adapters.torch_optimizer import Optimizers, from_array, to_array
+from gossipfl.errors import UsageError
+from gossipfl.weights import guards
+from gossipfl.weights.layout import Role, TensorSpec, listing
+from gossipfl.weights.mixing import Pull
+from gossipfl.weights.packing import Packing
+from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.tensor_bytes import Array, Tensors
+
+_PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel")
+_COMPILED = "_orig_mod"
+
+
+class TorchAdapter:
+    def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
+        self._model = model
+        self._optimizers = Optimizers(optimizer)
+        state = model.state_dict(keep_vars=True)
+        self._keys = {name: key for key, name in plain_names(model).items() if _is_dense(key, state[key])}
+        skipped = sorted(set(state) - set(self._keys.values()))
+        self.notes = (
+            [f"Not dense tensors, so neither shared nor saved: {listing(skipped)}."] if skipped else []
+        )
+
+        specs, seen = [], set()
+        for name, key in sorted(self._keys.items()):
+            tensor = _real(state[key])
+            place = (tensor.device, tensor.data_ptr(), tensor.numel())
+            specs.append(
+                TensorSpec(name, tuple(tensor.shape), Role.UNMIXED if place in seen else _role(state[key]))
+            )
+            seen.add(place)
+        self.specs = tuple(specs)
+
+    def read_into(self, packing: Packing, flat: Array) -> None:
+        live = self._live()
+        for slot in packing.slots:
+            torch.from_numpy(slot.view(flat)).copy_(live[slot.spec.name])
+
+    def apply(self, packing: Packing, pull: Pull) -> None:
+        live = self._live()
+        for slot in packing.slots:
+            tensor = live[slot.spec.name]
+            incoming = torch.from_numpy(slot.view(pull.flat)).to(tensor.device)
+            if slot.spec.role is Role.WEIGHT:
+                tensor.add_(incoming)
+            else:
+                # Adding a pull could make a variance negative if it has shrunk since the snapshot.
+                tensor.copy_(torch.lerp(tensor.float(), incoming, pull.share))
+
+    def tensors(self) -> Tensors:
+        return {name: to_array(tensor) for name, tensor in self._live().items()}
+
+    def load(self, tensors: Tensors) -> None:
+        for name, tensor in self._live().items():
+            tensor.copy_(from_array(tensors[name]))
+
+    def optimizer_state(self) -> OptimizerState:
+        return self._optimizers.state()
+
+    def load_optimizer(self, state: OptimizerState) -> None:
+        self._optimizers.load(state)
+
+    def _live(self) -> dict[str, torch.Tensor]:
+        # Looked up anew each time: `.to()` and some layers replace their buffers with new tensors.
+        state = self._model.state_dict(keep_vars=True)
+        return {name: _real(state[key]) for name, key in self._keys.items()}
+
+
+def plain_names(model: torch.nn.Module) -> dict[str, str]:
+    """Each state dict key without the levels that `torch.compile` and `DataParallel` add."""
+    wrapped = {
+        f"{path}.module".lstrip(".")
+        for path, module in model.named_modules()
+        if any(kind.__name__ in _PARALLEL_WRAPPERS for kind in type(module).__mro__)
+    }
+    names = {}
+    for key in model.state_dict(keep_vars=True):
+        levels = key.split(".")
+        names[key] = ".".join(
+            level
+            for depth, level in enumerate(levels, 1)
+            if level != _COMPILED and ".".join(levels[:depth]) not in wrapped
+        )
+    return names
+
+
+def _is_dense(key: str, value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    if torch.nn.parameter.is_lazy(value):
+        raise UsageError(f'"{key}" belongs to a lazy layer and has no shape yet. Run one forward pass first.')
+    if value.device.type == "meta":
+        raise UsageError(f'"{key}" is on the meta device and holds no values. Load or initialise it first.')
+    return value.layout == torch.strided and not value.is_quantized
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, outside autograd, with complex numbers as pairs."""
+    data = tensor.data
+    return torch.view_as_real(data) if data.is_complex() else data
+
+
+def _role(tensor: torch.Tensor) -> Role:
+    values = _real(tensor)
+    if not values.is_floating_point():
+        return Role.UNMIXED
+    is_weight = isinstance(tensor, torch.nn.Parameter)
+    limit = guards.MAX_WEIGHT if is_weight else guards.MAX_BUFFER
+    if not tensor.requires_grad and not bool((values.float().abs() <= limit).all()):
+        return Role.UNMIXED  # an attention mask of -inf, or the like
+    return Role.WEIGHT if is_weight else Role.BUFFER

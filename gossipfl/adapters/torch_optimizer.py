@@ -1,0 +1,96 @@
+"""Optimizer state as JSON and arrays, so that saving it needs no pickle.
+
+Only the per-parameter state is kept. Learning rates and the like stay as the running program set them.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+
+from gossipfl.errors import UsageError
+from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.tensor_bytes import Array, Tensors
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
+    dtype = torch.float32 if narrow else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
+
+
+def from_array(array: Array) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, requirements="W"))
+
+
+class Optimizers:
+    """No optimizer, one, or a list of them."""
+
+    def __init__(self, given: Any) -> None:
+        self._optimizers = (
+            [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+        )
+        for optimizer in self._optimizers:
+            if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "state_dict")):
+                raise UsageError(f"The optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
+
+    def state(self) -> OptimizerState:
+        if not self._optimizers:
+            return OptimizerState()
+        tensors: Tensors = {}
+        outline = [
+            {"kind": _kind(optimizer), "state": _outline(optimizer.state_dict()["state"], tensors)}
+            for optimizer in self._optimizers
+        ]
+        return OptimizerState(json.dumps(outline), tensors)
+
+    def load(self, state: OptimizerState) -> None:
+        if not state.outline:
+            return
+        outline = json.loads(state.outline)
+        saved, ours = [entry["kind"] for entry in outline], [_kind(each) for each in self._optimizers]
+        if saved != ours:
+            raise ValueError(
+                f"it is for {' and '.join(saved)}, and this node has {' and '.join(ours) or 'none'}"
+            )
+        for optimizer, entry in zip(self._optimizers, outline):
+            groups = optimizer.param_groups
+            optimizer.load_state_dict(
+                {**optimizer.state_dict(), "state": _rebuild(entry["state"], state.tensors)}
+            )
+            optimizer.param_groups = groups  # loading makes copies, and the program may hold the originals
+
+
+def _kind(optimizer: Any) -> str:
+    count = sum(len(group["params"]) for group in optimizer.param_groups)
+    return f"{type(optimizer).__name__} of {count} tensors"
+
+
+def _outline(value: Any, tensors: Tensors) -> Any:
+    if isinstance(value, torch.Tensor):
+        name = str(len(tensors))
+        dense = value.to_dense() if value.is_sparse else value
+        tensors[name] = to_array(torch.view_as_real(dense) if dense.is_complex() else dense)
+        return {"complex" if dense.is_complex() else "tensor": name}
+    if isinstance(value, dict):
+        return {"dict": [[key, _outline(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, (list, tuple)):
+        return [_outline(item, tensors) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    return value if isinstance(value, (bool, int, float, str)) else None
+
+
+def _rebuild(outline: Any, tensors: Tensors) -> Any:
+    if isinstance(outline, list):
+        return [_rebuild(item, tensors) for item in outline]
+    if not isinstance(outline, dict):
+        return outline
+    if "dict" in outline:
+        return {key: _rebuild(item, tensors) for key, item in outline["dict"]}
+    # A copy, because the optimizer will change it in place and the snapshot may be needed again.
+    tensor = torch.from_numpy(np.array(tensors[outline.get("tensor") or outline["complex"]]))
+    return torch.view_as_complex(tensor) if "complex" in outline else tensor

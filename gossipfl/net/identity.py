@@ -1,0 +1,33 @@
+"""Who this process is on the network, and the words for a node that does not belong with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gossipfl.net.tls import Credentials
+from gossipfl.protocol.messages import VERSION
+
+PATH = "/gossip"
+VERSION_HEADER = "Gossipfl-Version"
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    node: str
+    fleet: str
+    credentials: Credentials
+
+
+def other_key(who: str) -> str:
+    return (
+        f"{who} holds another key, so the two cannot train together. "
+        "Run `gossipfl key` on one device and set GOSSIPFL_KEY to its output on the others."
+    )
+
+
+def other_version(who: str, version: str) -> str:
+    return (
+        f"{who} speaks protocol version {version:.8} and this node version {VERSION}. "
+        "Install the same gossipfl on both."
+    )

@@ -1,0 +1,95 @@
+"""Announcing this node and hearing of others. Records are unauthenticated hints and hold nothing secret."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import socket
+from typing import Any, Callable, Sequence
+
+from zeroconf import DNSQuestionType, IPVersion, ServiceStateChange
+from zeroconf import Error as ZeroconfError
+from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
+
+from gossipfl.net.identity import Identity, other_key, other_version
+from gossipfl.net.transport import Endpoint, Target
+from gossipfl.protocol.messages import VERSION
+from gossipfl.protocol.records import MAX_ADDRESSES
+
+SERVICE = "_gossipfl._tcp.local."
+_RESOLVE_MS = 3000
+_MAX_RESOLVING = 256
+
+
+class Mdns:
+    """Bound to fixed addresses: zeroconf does not notice when they change, so a change takes a new Mdns."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        interfaces: Sequence[str],
+        on_hint: Callable[[Target], None],
+        on_stranger: Callable[[str], None],
+    ) -> None:
+        self._identity = identity
+        self._on_hint = on_hint
+        self._on_stranger = on_stranger
+        self._tasks: set[asyncio.Future[Any]] = set()
+        self._zeroconf = AsyncZeroconf(interfaces=list(interfaces), ip_version=IPVersion.V4Only)
+        # Ask for multicast answers: of several nodes on one machine, only one would get a unicast answer.
+        self._browser = AsyncServiceBrowser(
+            self._zeroconf.zeroconf, SERVICE, handlers=[self._changed], question_type=DNSQuestionType.QM
+        )
+
+    async def announce(self, addresses: Sequence[str], port: int) -> None:
+        identity = self._identity
+        info = AsyncServiceInfo(
+            SERVICE,
+            f"{identity.id}.{SERVICE}",
+            port=port,
+            addresses=[socket.inet_aton(address) for address in addresses],
+            properties={
+                "version": str(VERSION),
+                "fleet": identity.fleet,
+                "key": identity.credentials.fingerprint,
+                "node": identity.node.encode()[:200],
+            },
+            server=f"gossipfl-{identity.id}.local.",  # cloned boards share a host name, and Avahi owns it
+        )
+        # The name is random, so the second that zeroconf would spend probing for a clash is saved.
+        self._keep(await self._zeroconf.async_register_service(info, cooperating_responders=True))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self._browser.async_cancel()
+        await self._zeroconf.async_close()
+
+    def _keep(self, work: Any) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _changed(self, name: str, state_change: ServiceStateChange, **_: Any) -> None:
+        peer = name[: -len(SERVICE) - 1]
+        wanted = state_change is not ServiceStateChange.Removed and len(self._tasks) < _MAX_RESOLVING
+        if wanted and peer != self._identity.id and re.fullmatch("[0-9a-f]{1,63}", peer):
+            self._keep(self._resolve(peer))
+
+    async def _resolve(self, peer: str) -> None:
+        try:
+            info = AsyncServiceInfo(SERVICE, f"{peer}.{SERVICE}")
+            await info.async_request(self._zeroconf.zeroconf, _RESOLVE_MS, DNSQuestionType.QM)
+            fields = {key: value.decode(errors="replace") for key, value in info.properties.items() if value}
+            addresses = info.parsed_addresses(IPVersion.V4Only)[:MAX_ADDRESSES]
+        except (ZeroconfError, ValueError, OSError):
+            return
+        if fields.get(b"fleet") != self._identity.fleet or not addresses or not info.port:
+            return
+        who = f"{fields.get(b'node', 'A node')} at {addresses[0]} has our fleet name but"
+        if fields.get(b"version") != str(VERSION):
+            self._on_stranger(other_version(who, fields.get(b"version", "?")))
+        elif fields.get(b"key") != self._identity.credentials.fingerprint:
+            self._on_stranger(other_key(who))
+        else:
+            self._on_hint(Target(peer, tuple(Endpoint(address, info.port) for address in addresses)))

@@ -1,0 +1,91 @@
+"""Being findable: the listening port and the mDNS record, kept right as the machine's addresses change."""
+
+from __future__ import annotations
+
+import errno
+from dataclasses import dataclass
+from typing import Callable
+
+from gossipfl.errors import UsageError
+from gossipfl.net import interfaces
+from gossipfl.net.identity import Identity
+from gossipfl.net.mdns import Mdns
+from gossipfl.net.server import Server
+from gossipfl.net.transport import DEFAULT_PORT, Target
+from gossipfl.observe.logs import Log
+
+_EVERY_ADDRESS = "0.0.0.0"
+
+
+@dataclass(frozen=True)
+class Reach:
+    interfaces: tuple[str, ...]
+    port: int | None
+    mdns: bool
+
+    def multicast_on(self, addresses: tuple[str, ...]) -> tuple[str, ...]:
+        """By default loopback too, so that nodes on one machine meet whatever its network does."""
+        return addresses if self.interfaces else tuple(dict.fromkeys([*addresses, interfaces.LOOPBACK]))
+
+
+class Presence:
+    def __init__(
+        self,
+        identity: Identity,
+        reach: Reach,
+        server: Server,
+        log: Log,
+        on_hint: Callable[[Target], None],
+        on_stranger: Callable[[str], None],
+    ) -> None:
+        self.addresses: tuple[str, ...] = ()
+        self.port = 0
+        self._identity = identity
+        self._reach = reach
+        self._server = server
+        self._log = log
+        self._callbacks = (on_hint, on_stranger)
+        self._mdns: Mdns | None = None
+
+    async def refresh(self) -> bool:
+        """Returns whether the addresses have changed."""
+        addresses = interfaces.addresses(self._reach.interfaces)
+        if addresses == self.addresses:
+            return False
+        hosts = set(addresses) if self._reach.interfaces else {_EVERY_ADDRESS}
+        for host in self._server.hosts - hosts:
+            await self._server.stop_listening(host)
+        for host in sorted(hosts - self._server.hosts):
+            await self._listen(host)
+        self.addresses = addresses
+        await self._stop_mdns()
+        if self._reach.mdns and addresses:
+            try:
+                self._mdns = Mdns(self._identity, self._reach.multicast_on(addresses), *self._callbacks)
+                await self._mdns.announce(addresses, self.port)
+            except (OSError, RuntimeError) as error:
+                self._log.warning(
+                    "no mdns", detail=f"Discovery cannot start ({error}). Name a node with --peer."
+                )
+        return True
+
+    async def close(self) -> None:
+        await self._server.close()
+        await self._stop_mdns()
+
+    async def _listen(self, host: str) -> None:
+        fixed = self.port or self._reach.port
+        try:
+            self.port = await self._server.listen(host, DEFAULT_PORT if fixed is None else fixed)
+        except OSError as error:
+            if fixed is not None or error.errno != errno.EADDRINUSE:
+                reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+                raise UsageError(
+                    f"Cannot listen on port {fixed or DEFAULT_PORT}: {reason}. Choose another --port."
+                ) from None
+            self.port = await self._server.listen(host, 0)
+
+    async def _stop_mdns(self) -> None:
+        mdns, self._mdns = self._mdns, None
+        if mdns:
+            await mdns.close()

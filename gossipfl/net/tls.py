@@ -1,0 +1,105 @@
+"""Mutual TLS 1.3 from the fleet key.
+
+Every node derives the same Ed25519 authority from the key and has it sign a new key pair of its own.
+"""
+
+from __future__ import annotations
+
+import secrets
+import ssl
+import tempfile
+import warnings
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Callable
+
+from gossipfl.store.keys import Key
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # its last release for Python 3.8 says so at every import
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+# Boards boot with no clock.
+_VALID_FROM = datetime(1960, 1, 1)
+_VALID_TO = datetime(9999, 12, 31)
+_SERVER_NAME_SUFFIX = ".gossipfl.invalid"
+
+
+class _DiallingContext(ssl.SSLContext):
+    """Gives our key's fingerprint as the server name, whichever address is dialled."""
+
+    server_name = ""
+
+    def wrap_bio(self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *_: Any, **__: Any) -> ssl.SSLObject:
+        return super().wrap_bio(incoming, outgoing, server_hostname=self.server_name)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    server: ssl.SSLContext
+    client: ssl.SSLContext
+    fingerprint: str  # tells keys apart in public, and reveals nothing of them
+
+    def on_other_key(self, callback: Callable[[], None]) -> None:
+        """A failed handshake is reported to no one, so the name that a dialler asks for is our only sign."""
+
+        def check(_connection: Any, name: str | None, _context: Any) -> None:
+            if name and name.endswith(_SERVER_NAME_SUFFIX) and name != self.fingerprint + _SERVER_NAME_SUFFIX:
+                callback()
+
+        self.server.sni_callback = check
+
+
+def credentials(key: Key) -> Credentials:
+    authority = Ed25519PrivateKey.from_private_bytes(_derive(key, b"gossipfl authority 1", 32))
+    ours = Ed25519PrivateKey.generate()
+    root = _certificate("gossipfl fleet", authority, authority)
+    password = secrets.token_hex(32).encode()
+    chain = _certificate("gossipfl node", ours, authority) + ours.private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(password),
+    )
+    fingerprint = _derive(key, b"gossipfl fingerprint 1", 8).hex()
+    server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), _DiallingContext(ssl.PROTOCOL_TLS_CLIENT)
+    client.server_name = fingerprint + _SERVER_NAME_SUFFIX
+    # The ssl module reads private keys only from files, so ours is on disk for a moment, encrypted.
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(chain)
+        file.flush()
+        for context in (server, client):
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+            context.check_hostname = False  # holding the key is the only identity
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_verify_locations(cadata=root.decode())
+            context.load_cert_chain(file.name, password=password)
+    return Credentials(server, client, fingerprint)
+
+
+def _derive(key: Key, purpose: bytes, length: int) -> bytes:
+    return HKDF(hashes.SHA256(), length, salt=None, info=purpose).derive(key.secret)
+
+
+def _certificate(name: str, subject: Ed25519PrivateKey, authority: Ed25519PrivateKey) -> bytes:
+    def named(text: str) -> x509.Name:
+        return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
+
+    return (
+        x509.CertificateBuilder()
+        .subject_name(named(name))
+        .issuer_name(named("gossipfl fleet"))
+        .public_key(subject.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(_VALID_FROM)
+        .not_valid_after(_VALID_TO)
+        .add_extension(x509.BasicConstraints(ca=subject is authority, path_length=None), critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(subject.public_key()), critical=False)
+        .add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()), critical=False
+        )
+        .sign(authority, None)
+        .public_bytes(serialization.Encoding.PEM)
+    )

@@ -1,0 +1,60 @@
+"""What a node needs from a network. Every failure is a PeerError."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import AsyncContextManager, Awaitable, Callable, NamedTuple, Protocol
+
+from gossipfl.errors import PeerError
+from gossipfl.protocol.records import Member
+
+DEFAULT_PORT = 7470
+HANDSHAKE_SECONDS = 4.0  # to connect, and for an answer that needs no work
+
+
+class RefusedError(PeerError):
+    """The peer is reachable but cannot be in our fleet. Its user must act, so the reason is shown."""
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Target:
+    id: str  # empty for whichever node answers there
+    endpoints: tuple[Endpoint, ...]
+
+    @classmethod
+    def of(cls, member: Member) -> Target:
+        return cls(member.id, tuple(Endpoint(address, member.port) for address in member.addresses))
+
+
+class Channel(Protocol):
+    """Ordered messages in both directions at once."""
+
+    bytes_sent: int
+
+    async def send(self, data: bytes) -> None: ...
+
+    async def receive(self, limit: int, timeout: float | None = None) -> bytes:
+        """The next message, of at most `limit` bytes. `timeout` replaces the usual wait for its start."""
+
+    def abort(self, reason: str) -> None:
+        """Fails every pending and later call."""
+
+
+# Carries on a conversation that a peer opened with the given message.
+Handler = Callable[[Channel, bytes], Awaitable[None]]
+
+
+class Transport(Protocol):
+    def open(self, target: Target) -> AsyncContextManager[Channel]:
+        """A channel for one conversation. It may be reused if the block ends without an error."""
+
+    def remember(self, peer: str, endpoint: Endpoint) -> None:
+        """Notes an address at which the peer is known to answer, whatever it advertises."""

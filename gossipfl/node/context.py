@@ -1,0 +1,145 @@
+"""What the parts of one node share. Everything here runs on the node's event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Awaitable, Callable, TypeVar
+
+import msgspec
+
+from gossipfl.net.transport import HANDSHAKE_SECONDS, Channel, Transport
+from gossipfl.node.options import NodeOptions
+from gossipfl.node.trainer import Trainer
+from gossipfl.observe.crashes import write_crash_dump
+from gossipfl.observe.logs import Log
+from gossipfl.protocol import messages
+from gossipfl.protocol.fleet import Fleet
+from gossipfl.protocol.messages import M, Message
+from gossipfl.protocol.records import Member
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.02
+_MAX_REMEMBERED_WARNINGS = 256
+
+
+class Context:
+    def __init__(
+        self,
+        me: Member,
+        options: NodeOptions,
+        log: Log,
+        transport: Transport,
+        trainer: Trainer,
+        rng: random.Random,
+    ) -> None:
+        self.options = options
+        self.log = log
+        self.transport = transport
+        self.trainer = trainer
+        self.rng = rng
+        self.fleet = Fleet(me, patience=options.finish_timeout)
+        self.now = asyncio.get_running_loop().time
+        self.started = self.now()
+        self._tasks: set[asyncio.Future[None]] = set()
+        self._worker = ThreadPoolExecutor(1, "gossipfl-arrays")
+        self._worker_seconds = 0.0
+        self._warned: set[str] = set()
+
+    def refresh(self) -> Member:
+        """Our row as of now."""
+        self.fleet.count(self.trainer.samples)
+        return self.fleet.refresh(self.now())
+
+    def cpu_seconds(self) -> float:
+        """All the processor time that this node has taken from training so far."""
+        return time.thread_time() + self._worker_seconds + self.trainer.cpu_seconds
+
+    async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Array work, off the event loop. Calls run one at a time, in order."""
+
+        def timed() -> T:
+            try:
+                return work(*arguments)
+            finally:
+                self._worker_seconds = time.thread_time()
+
+        return await asyncio.get_running_loop().run_in_executor(self._worker, timed)
+
+    async def until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Whether the condition came true in time."""
+        began = self.now()
+        while not condition():
+            waited = self.now() - began
+            if waited >= seconds:
+                return False
+            await asyncio.sleep(_POLL_SECONDS if waited < 5 else 5 * _POLL_SECONDS)
+        return True
+
+    async def request(self, channel: Channel, message: Message, reply: type[M]) -> M:
+        await channel.send(messages.pack(message))
+        timeout = min(HANDSHAKE_SECONDS, self.options.timeout)
+        return messages.expect(reply, await channel.receive(messages.MAX_MESSAGE_BYTES, timeout))
+
+    def warn_once(self, event: str, detail: str) -> None:
+        if self._first_time(detail):
+            self.log.warning(event, detail=detail)
+
+    def spawn(self, work: Awaitable[None]) -> asyncio.Future[None]:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def repeat(self, work: Callable[[], Awaitable[None]]) -> asyncio.Future[None]:
+        """Runs `work` again and again. A fault of ours in it is reported, and training goes on."""
+
+        async def forever() -> None:
+            while True:
+                try:
+                    await work()
+                except Exception as error:
+                    self.report_fault(error)
+                    await asyncio.sleep(5)
+
+        return self.spawn(forever())
+
+    def report_fault(self, error: BaseException) -> None:
+        if self._first_time(repr(error)):
+            self.log.error("internal error", exc_info=error)
+            self.dump_crash(error)
+
+    def dump_crash(self, error: BaseException) -> None:
+        if self.options.crash_dumps:
+            state = msgspec.to_builtins(
+                {"node": self.fleet.me, "members": self.fleet.table.sightings(self.now())}
+            )
+            try:
+                path = write_crash_dump(self.options.crash_dumps, self.fleet.me.id, error, state)
+                self.log.error("crash dump written", path=str(path))
+            except OSError as failure:
+                self.log.error("crash dump not written", detail=str(failure))
+
+    async def close(self) -> None:
+        # Before Python 3.12, wait_for can swallow a cancellation, so it is repeated.
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=0.1)
+        self._worker.shutdown()
+
+    def _first_time(self, complaint: str) -> bool:
+        first = complaint not in self._warned and len(self._warned) < _MAX_REMEMBERED_WARNINGS
+        if first:
+            self._warned.add(complaint)
+        return first
+
+    def _ended(self, task: asyncio.Future[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error:
+            self.report_fault(error)

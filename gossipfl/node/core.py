@@ -1,0 +1,174 @@
+"""The asyncio node: its parts, the messages that reach them, and the chores that keep our row true."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Callable
+
+from gossipfl.errors import PeerError
+from gossipfl.net.transport import Channel
+from gossipfl.node.context import Context
+from gossipfl.node.exchanges import Exchanges
+from gossipfl.node.introductions import Introductions
+from gossipfl.node.keeper import Keeper
+from gossipfl.node.membership import Membership
+from gossipfl.node.opening import Enrolment, Opening
+from gossipfl.node.transfers import Transfers
+from gossipfl.observe.metrics import append_row
+from gossipfl.protocol import finish, generations, messages
+from gossipfl.protocol.messages import Answer, Brief, Describe, Introduce, Offer, Sync
+from gossipfl.protocol.records import State
+from gossipfl.store.checkpoints import Totals
+from gossipfl.store.folder import StateFolder
+
+_TICK_SECONDS = 0.2
+_GOODBYE_SECONDS = 1.0
+_METRICS_SECONDS = 30.0
+
+
+class Core:
+    # These exist from `attach` on. A node with a built-in task joins the member table before it has a model.
+    keeper: Keeper
+    transfers: Transfers
+    exchanges: Exchanges
+
+    def __init__(
+        self, context: Context, folder: StateFolder, brief: Brief, bytes_sent: Callable[[], int]
+    ) -> None:
+        self.context = context
+        self.folder = folder
+        self.membership = Membership(context)
+        self.introductions = Introductions(context, brief)
+        self.attached = False
+        self.peer_names: tuple[str, ...] = ()  # for other threads to read
+        self._bytes_sent = bytes_sent
+        self._earlier = Totals()
+        self._work_at_our_end = 0
+        self._recorded_at = context.now()
+
+    def start(self) -> None:
+        for chore in (self.membership.round, self.introductions.explain_round, self._tick):
+            self.context.repeat(chore)
+
+    def attach(self, enrolment: Enrolment, opening: Opening) -> None:
+        context, checkpoint = self.context, opening.checkpoint
+        self._earlier = checkpoint.totals
+        self.keeper = Keeper(context, self.folder, opening, self.totals)
+        self.transfers = Transfers(context, self.keeper, opening.adapter)
+        self.exchanges = Exchanges(context, self.transfers, self._model_replaced)
+        self.introductions.layout = checkpoint.layout
+        context.fleet.adopt(checkpoint.parcel)
+        context.fleet.update(
+            layout=checkpoint.layout.digest(),
+            data_id=enrolment.data_id or self.folder.data_id,
+            samples=enrolment.samples,
+            epochs=enrolment.epochs or 0,
+        )
+        self.attached = True
+        self.enter(State.WAITING)
+        context.repeat(self.exchanges.round)
+        context.repeat(self.keeper.round)
+        context.repeat(self._record_quiet_trainer)
+
+    def enter(self, state: State) -> None:
+        self.context.fleet.update(state=state)
+        if state is State.FINISHING:
+            self._work_at_our_end = self.context.fleet.ledger.total()
+        self.keep_row_true()
+        self.membership.announce()
+
+    async def handle(self, channel: Channel, data: bytes) -> None:
+        try:
+            message = messages.unpack(data)
+            if isinstance(message, Sync):
+                await self.membership.answer(channel, message)
+            elif isinstance(message, Offer) and self.attached:
+                await self.exchanges.answer(channel, message)
+            elif isinstance(message, Offer):
+                await channel.send(messages.pack(Answer(self.context.refresh(), busy=True)))
+            elif isinstance(message, Introduce):
+                await self.introductions.answer_introduce(channel, message)
+            elif isinstance(message, Describe):
+                await self.introductions.answer_describe(channel, message)
+            else:
+                raise PeerError(f"it opened with {type(message).__name__}")
+        except PeerError:
+            raise
+        except Exception as error:
+            self.context.report_fault(error)
+            raise PeerError("we failed to answer it") from None
+
+    def totals(self) -> Totals:
+        earlier, context = self._earlier, self.context
+        return Totals(
+            samples_trained=earlier.samples_trained + context.trainer.samples,
+            exchanges=earlier.exchanges + (self.transfers.exchanges if self.attached else 0),
+            bytes_sent=earlier.bytes_sent + self._bytes_sent(),
+            seconds=round(earlier.seconds + context.now() - context.started, 3),
+        )
+
+    def record_metrics(self, metrics: dict[str, float]) -> None:
+        context = self.context
+        self._recorded_at = context.now()
+        context.fleet.update(metrics=metrics or context.fleet.me.metrics)
+        row = {**metrics, **vars(self.totals()), "progress": context.refresh().progress}
+        try:
+            append_row(self.folder.metrics, {**row, "peers": len(context.fleet.peers(context.now()))})
+        except OSError as error:
+            context.warn_once("metrics not saved", f"Cannot write {self.folder.metrics}: {error.strerror}.")
+
+    async def leave(self) -> None:
+        """Saves, and tells the fleet not to wait for us."""
+        self.context.fleet.update(state=State.LEFT)
+        goodbyes = self.membership.announce()
+        if self.attached:
+            self.exchanges.close()
+            await self.keeper.capture()
+            await self.keeper.save()
+        if goodbyes:
+            await asyncio.wait(goodbyes, timeout=_GOODBYE_SECONDS)
+
+    def keep_row_true(self) -> None:
+        """Applies the rules by which our state and generation change without our trainer's asking."""
+        context, fleet = self.context, self.context.fleet
+        now, me = context.now(), context.refresh()
+        if me.fresh and now - context.started > generations.FRESH_SECONDS:
+            fleet.update(fresh=False)
+        elif me.fresh and self.attached:
+            generation = generations.fresh_generation(me, fleet.peers(now))
+            if generation > me.lineage.generation:
+                self.keeper.raise_generation(generation)
+        if me.state is State.TRAINING and me.result and not fleet.outlook.done(context.trainer.samples):
+            context.log.warning(
+                "run reopened",
+                detail="It had finished, and now trains on. To start anew, use --fresh (fresh=True).",
+            )
+            self.keeper.raise_generation(me.lineage.generation + 1)
+        others_train = any(member.state is State.TRAINING for member in fleet.mixing(now))
+        left_behind = others_train and finish.should_follow(self._work_at_our_end, fleet.ledger.total())
+        if me.state is State.FINISHING and left_behind:
+            fleet.update(state=State.FOLLOWING)
+        self.peer_names = tuple(sorted(member.node for member in fleet.peers(now)))
+        context.refresh()
+
+    def _model_replaced(self) -> None:
+        self._work_at_our_end = min(self._work_at_our_end, self.context.fleet.ledger.total())
+        self.keep_row_true()
+        self.membership.announce()
+
+    async def _record_quiet_trainer(self) -> None:
+        """A user's own loop reports no figures, but its progress and traffic still go in metrics.csv."""
+        await asyncio.sleep(_METRICS_SECONDS / 4)
+        context = self.context
+        if context.fleet.me.state is State.TRAINING and context.now() - self._recorded_at > _METRICS_SECONDS:
+            self.record_metrics({})
+
+    async def _tick(self) -> None:
+        context, trainer = self.context, self.context.trainer
+        trainer.measure(context.now())
+        context.fleet.update(speed=trainer.speed, step_seconds=trainer.step_seconds)
+        self.keep_row_true()
+        self.membership.log_changes()
+        if self.attached:
+            self.exchanges.tidy()
+        await asyncio.sleep(_TICK_SECONDS)

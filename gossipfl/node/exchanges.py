@@ -1,0 +1,206 @@
+"""Choosing a partner, and the handshake. A node is in one exchange at a time."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+from typing import Callable
+
+from gossipfl.errors import PeerError
+from gossipfl.net.transport import Channel, Target
+from gossipfl.node.context import Context
+from gossipfl.node.transfers import Transfers
+from gossipfl.protocol import messages
+from gossipfl.protocol.handshake import Action, plan
+from gossipfl.protocol.messages import Answer, Offer
+from gossipfl.protocol.neighbours import Partners
+from gossipfl.protocol.pace import Pace
+from gossipfl.protocol.records import Member, State
+
+_IDLE_SECONDS = 0.05
+_CONNECT_GRACE_SECONDS = 0.25  # a dial that takes longer goes on beside the next
+_GIVE_SECONDS = 1.0  # a node that lacks a model normally asks; offering ours is for those that cannot
+_FOLLOW_SECONDS = 0.2  # a follower's exchanges cost a trainer's time and teach it nothing
+_GUEST_REFERENCES = 2
+
+
+@dataclass
+class _Claim:
+    peer: str
+    channel: Channel
+    agreed: bool  # the handshake is over
+    whole: bool = False  # and a whole model is on its way
+
+
+class Exchanges:
+    def __init__(self, context: Context, transfers: Transfers, on_new_model: Callable[[], object]) -> None:
+        self._context = context
+        self._transfers = transfers
+        self._on_new_model = on_new_model
+        self._partners = Partners(context.rng)
+        self._pace = Pace()
+        self._claim: _Claim | None = None
+        self._free = asyncio.Event()
+        self._free.set()
+        self._dialling: set[str] = set()
+        self._gave_at = context.now()
+        self._charged_cpu: float | None = None
+        self._closed = False
+
+    @property
+    def moving_whole_model(self) -> bool:
+        return self._claim is not None and self._claim.whole
+
+    def close(self) -> None:
+        self._closed = True
+        if self._claim:
+            self._claim.channel.abort("this node is leaving")
+
+    def tidy(self) -> None:
+        """Lets go of what belongs to peers that are gone."""
+        fleet, now = self._context.fleet, self._context.now()
+        live = frozenset(member.id for member in fleet.table.live(now))
+        self._partners.keep_only(live)
+        if self._claim is None:
+            self._transfers.references.prune(
+                frozenset(m.id for m in fleet.neighbours(now)), _GUEST_REFERENCES
+            )
+        elif any(member.id == self._claim.peer for member in fleet.table.dead(now)):
+            self._claim.channel.abort("it is lost")
+
+    async def round(self) -> None:
+        await self._free.wait()
+        context = self._context
+        peer = self._choose(context.now())
+        if peer is None:
+            rest = self._pace.wait(context.now()) * context.rng.uniform(1, 1.2)
+            await asyncio.sleep(min(rest or self._partners.soonest(context.now()), _IDLE_SECONDS))
+        else:
+            self._dialling.add(peer.id)
+            await asyncio.wait([context.spawn(self._dial(peer))], timeout=_CONNECT_GRACE_SECONDS)
+
+    async def answer(self, channel: Channel, offer: Offer) -> None:
+        context, theirs = self._context, offer.member
+        now = context.now()
+        context.fleet.hear(theirs, now)
+        me = context.refresh()
+        # When two nodes dial each other, the lower id's call stands.
+        crossed = (
+            self._claim and not self._claim.agreed and self._claim.peer == theirs.id and theirs.id < me.id
+        )
+        ready = plan(me, theirs).action is not Action.MIX or (
+            context.trainer.present(now) and (me.state is not State.TRAINING or self._pace.may_answer(now))
+        )
+        if self._closed or not ready or (self._claim and not crossed):
+            await channel.send(messages.pack(Answer(me, busy=True)))
+            return
+        claim = self._hold(_Claim(theirs.id, channel, agreed=True))
+        try:
+            answer = Answer(me, self._transfers.references.ids(theirs.id))
+            await channel.send(messages.pack(answer))
+            await self._carry_out(claim, offer, answer, dialling=False)
+        except PeerError as error:
+            self._failed(theirs, error)
+            raise
+        finally:
+            self._release(claim)
+
+    def _choose(self, now: float) -> Member | None:
+        if self._claim or self._closed:
+            return None
+        context, fleet, partners = self._context, self._context.fleet, self._partners
+
+        def least_recent(members: list[Member]) -> Member | None:
+            return partners.least_recent([m for m in members if m.id not in self._dialling], now)
+
+        peer = least_recent(fleet.planned(Action.TAKE, now))
+        if not peer and now - self._gave_at > _GIVE_SECONDS:
+            self._gave_at = now
+            peer = least_recent(fleet.planned(Action.GIVE, now))
+        if peer or fleet.me.result or not context.trainer.present(now):
+            return peer
+        if fleet.me.state is State.FOLLOWING:
+            source = partners.most_recent(fleet.mixing(now))  # always the same one, to reuse the reference
+            return least_recent([source]) if source else None
+        if not fleet.me.mixes or (fleet.me.state is State.TRAINING and self._pace.wait(now)):
+            return None
+        neighbours = fleet.neighbours(now)
+        cut_off = all(partners.failing(member.id) for member in neighbours)
+        return least_recent(fleet.mixing(now) if cut_off else neighbours)
+
+    async def _dial(self, peer: Member) -> None:
+        context = self._context
+        try:
+            async with context.transport.open(Target.of(peer)) as channel:
+                if self._claim or self._closed:
+                    return
+                claim = self._hold(_Claim(peer.id, channel, agreed=False))
+                try:
+                    exchange = f"{context.rng.getrandbits(64):016x}"
+                    offer = Offer(context.refresh(), self._transfers.references.ids(peer.id), exchange)
+                    answer = await context.request(channel, offer, Answer)
+                    if answer.member.id != peer.id:
+                        raise PeerError("it answered under another id")
+                    context.fleet.hear(answer.member, context.now())
+                    if answer.busy:
+                        self._partners.defer(
+                            peer.id, min(max(self._pace.interval / 2, 0.01), 1), context.now()
+                        )
+                    elif self._claim is not claim:
+                        raise PeerError("its own call overtook ours")
+                    else:
+                        claim.agreed = True
+                        await self._carry_out(claim, offer, answer, dialling=True)
+                finally:
+                    self._release(claim)
+        except Exception as error:
+            self._failed(peer, error)
+            if not isinstance(error, PeerError):
+                raise
+        finally:
+            self._dialling.discard(peer.id)
+
+    async def _carry_out(self, claim: _Claim, offer: Offer, answer: Answer, *, dialling: bool) -> None:
+        context, transfers, channel = self._context, self._transfers, claim.channel
+        ours, theirs = (offer.member, answer.member) if dialling else (answer.member, offer.member)
+        decision = plan(ours, theirs)
+        claim.whole = decision.action in (Action.TAKE, Action.GIVE)
+        if decision.action is Action.MIX:
+            began, sent = context.now(), channel.bytes_sent
+            cpu = context.cpu_seconds() if self._charged_cpu is None else self._charged_cpu
+            first_contact = await transfers.mix(channel, offer, answer, dialling=dialling)
+            # Everything the node did since the last exchange is charged, so the share bounds all of it.
+            self._charged_cpu = context.cpu_seconds()
+            self._pace.spend(self._charged_cpu - cpu, began)
+            self._partners.succeeded(theirs.id, context.now())
+            if not ours.mixes:
+                self._partners.defer(theirs.id, max(_FOLLOW_SECONDS, 4 * self._pace.interval), context.now())
+            context.log.debug(
+                "exchanged",
+                peer=theirs.node,
+                seconds=context.now() - began,
+                cpu_seconds=self._charged_cpu - cpu,
+                bytes_sent=channel.bytes_sent - sent,
+                first_contact=first_contact,
+            )
+        elif decision.action is Action.TAKE:
+            await transfers.take(channel, theirs, decision.reason)
+            self._on_new_model()
+        elif decision.action is Action.GIVE:
+            await transfers.give(channel, theirs)
+        else:
+            self._partners.defer(theirs.id, _IDLE_SECONDS, context.now())
+
+    def _failed(self, peer: Member, error: Exception) -> None:
+        self._partners.failed(peer.id, self._context.now())
+        self._context.log.debug("exchange failed", peer=peer.node, detail=str(error))
+
+    def _hold(self, claim: _Claim) -> _Claim:
+        self._claim = claim
+        self._free.clear()
+        return claim
+
+    def _release(self, claim: _Claim) -> None:
+        if self._claim is claim:
+            self._claim = None
+            self._free.set()

@@ -1,0 +1,92 @@
+"""A node on the real network: the core joined to sockets, TLS and mDNS."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import secrets
+import socket
+
+from gossipfl.errors import UsageError
+from gossipfl.net import tls
+from gossipfl.net.channel import Meter
+from gossipfl.net.client import Client
+from gossipfl.net.identity import Identity
+from gossipfl.net.presence import Presence, Reach
+from gossipfl.net.server import Server
+from gossipfl.node.context import Context
+from gossipfl.node.core import Core
+from gossipfl.node.options import NodeOptions
+from gossipfl.node.trainer import Trainer
+from gossipfl.observe.logs import Log
+from gossipfl.protocol.messages import Brief
+from gossipfl.protocol.records import Member
+from gossipfl.store.folder import StateFolder
+from gossipfl.store.keys import Key
+
+_ADDRESS_POLL_SECONDS = 3.0
+
+
+def new_identity(options: NodeOptions, key: Key) -> Identity:
+    """Each process start has a new id, so cloned SD cards and restarts never pass for one another."""
+    return Identity(
+        secrets.token_hex(8), options.node or socket.gethostname(), options.name, tls.credentials(key)
+    )
+
+
+def reach_of(options: NodeOptions) -> Reach:
+    return Reach(options.interface, options.port, mdns=not options.no_mdns)
+
+
+class Host:
+    def __init__(
+        self, options: NodeOptions, key: Key, folder: StateFolder, brief: Brief, trainer: Trainer, log: Log
+    ) -> None:
+        """Must be made on the event loop."""
+        identity = new_identity(options, key)
+        meter = Meter(options.max_bandwidth)
+        self._client = Client(identity, meter, options.timeout)
+        me = Member(identity.id, identity.node, fresh=options.fresh)
+        self._context = context = Context(me, options, log, self._client, trainer, random.Random())
+        self.core = Core(context, folder, brief, lambda: meter.bytes_sent)
+
+        def on_stranger(detail: str) -> None:
+            context.warn_once("peer refused", detail)
+
+        server = Server(
+            identity, meter, options.timeout, self.core.handle, self._client.remember, on_stranger
+        )
+        self._presence = Presence(
+            identity, reach_of(options), server, log, self.core.membership.hint, on_stranger
+        )
+
+    async def start(self) -> None:
+        context = self._context
+        await self._refresh_presence()
+        me = context.fleet.me
+        context.log.info(
+            "node up", node=me.node, fleet=context.options.name, address=me.addresses, port=me.port
+        )
+        self.core.start()
+        context.repeat(self._follow_addresses)
+
+    async def close(self) -> None:
+        await self._context.close()
+        await self._presence.close()
+        await self._context.close()  # again, for what peers and mDNS set off meanwhile
+        await self._client.close()
+
+    async def _refresh_presence(self) -> bool:
+        changed = await self._presence.refresh()
+        self._client.port = self._presence.port
+        self._context.fleet.update(addresses=self._presence.addresses, port=self._presence.port)
+        return changed
+
+    async def _follow_addresses(self) -> None:
+        await asyncio.sleep(_ADDRESS_POLL_SECONDS)
+        try:
+            if await self._refresh_presence():
+                self._context.log.info("address changed", address=self._presence.addresses)
+                self.core.membership.announce()
+        except UsageError as error:
+            self._context.warn_once("cannot listen", str(error))

@@ -1,0 +1,116 @@
+"""Conversations about what a model is: settling a built-in task's recipe, and explaining a mismatch."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Callable
+
+from gossipfl.errors import PeerError
+from gossipfl.net.transport import HANDSHAKE_SECONDS, Channel, Target
+from gossipfl.node.context import Context
+from gossipfl.protocol import messages
+from gossipfl.protocol.messages import Brief, Describe, Introduce
+from gossipfl.protocol.records import Member, State
+from gossipfl.weights.layout import Layout, listing
+
+_ASK_SECONDS = 0.15
+_MAX_ASKED = 64  # at a time
+
+# Given our brief and then our peers', returns the settled one.
+Decide = Callable[["list[Brief]"], Brief]
+
+
+class Introductions:
+    def __init__(self, context: Context, brief: Brief) -> None:
+        self.brief = brief
+        self.layout: Layout | None = None
+        self._context = context
+        self._explained: set[str] = set()
+
+    async def settle(self, decide: Decide, may_decide: Callable[[], bool]) -> Brief:
+        """Takes the fleet's recipe if it has one. Otherwise one of the nodes present decides for all."""
+        context = self._context
+        heard: dict[str, tuple[Member, Brief]] = {}
+        asked_at: dict[str, float] = {}
+        while True:
+            live = context.fleet.table.live(context.now())
+            live.sort(key=lambda member: (member.id in heard, member.id))
+            for member in live:
+                asked_at.setdefault(member.id, context.now())
+            await asyncio.gather(*(self._ask(member, heard) for member in live[:_MAX_ASKED]))
+
+            # No await from here on: whoever has heard our brief is in the table, or will hear our decision.
+            live = context.fleet.table.live(context.now())
+            present = [heard[member.id] for member in live if member.id in heard]
+            if context.options.fresh:  # the old fleet's recipe is what the user wants to be rid of
+                present = [(member, brief) for member, brief in present if member.fresh or not brief.recipe]
+            settled = [(member, brief) for member, brief in present if brief.recipe]
+            if settled:
+                return max(settled, key=lambda pair: pair[0].rank)[1]
+            all_heard = all(
+                member.id in heard
+                or context.now() - asked_at.get(member.id, context.now()) > HANDSHAKE_SECONDS
+                for member in live
+            )
+            others = [(m, brief) for m, brief in present if brief.summary and m.state is State.STARTING]
+            our_turn = all(
+                (not self.brief.insists, context.fleet.me.id) < (not brief.insists, member.id)
+                for member, brief in others
+            )
+            if all_heard and our_turn and may_decide():
+                self.brief = decide([self.brief, *(brief for _, brief in others)])
+                return self.brief
+            await asyncio.sleep(_ASK_SECONDS)
+
+    async def answer_introduce(self, channel: Channel, theirs: Introduce) -> None:
+        context = self._context
+        context.fleet.hear(theirs.member, context.now())
+        unknown = [name for name in theirs.brief.classes if name not in self.brief.classes]
+        if unknown and self.brief.recipe and not theirs.member.fresh:
+            context.warn_once(
+                "unknown classes",
+                f"{theirs.member.node} has classes that this fleet lacks: {listing(unknown)}.",
+            )
+        await channel.send(messages.pack(Introduce(context.refresh(), self.brief)))
+
+    def unexplained(self) -> list[Member]:
+        """The live nodes whose layout differs from ours in a way that we have not yet reported."""
+        fleet = self._context.fleet
+        live = fleet.table.live(self._context.now()) if self.layout else []
+        return [m for m in live if m.layout not in ("", fleet.me.layout) and m.id not in self._explained]
+
+    async def explain_round(self) -> None:
+        context = self._context
+        for member in self.unexplained():
+            with contextlib.suppress(PeerError):
+                async with context.transport.open(Target.of(member)) as channel:
+                    self._report(await context.request(channel, self._description(), Describe))
+        await asyncio.sleep(_ASK_SECONDS * 2)
+
+    async def answer_describe(self, channel: Channel, theirs: Describe) -> None:
+        await channel.send(messages.pack(self._description()))
+        self._report(theirs)
+
+    async def _ask(self, member: Member, heard: dict[str, tuple[Member, Brief]]) -> None:
+        context = self._context
+        with contextlib.suppress(PeerError):
+            async with context.transport.open(Target.of(member)) as channel:
+                reply = await context.request(channel, Introduce(context.refresh(), self.brief), Introduce)
+            context.fleet.hear(reply.member, context.now())
+            heard[member.id] = (reply.member, reply.brief)
+
+    def _description(self) -> Describe:
+        if self.layout is None:
+            raise PeerError("we have no model yet")
+        return Describe(self._context.refresh(), self.layout)
+
+    def _report(self, theirs: Describe) -> None:
+        if self.layout and theirs.member.id not in self._explained:
+            self._explained.add(theirs.member.id)
+            differences = " ".join(self.layout.differences(theirs.layout, theirs.member.node))
+            self._context.log.warning(
+                "layouts differ",
+                peer=theirs.member.node,
+                detail=f"{differences} These two nodes do not mix. Use the same model and classes on both.",
+            )

@@ -1,0 +1,224 @@
+"""Looks after the model as a whole: the last good snapshot, checkpoints, and replacing or publishing it."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from dataclasses import replace
+from typing import Callable
+
+from gossipfl.adapters.base import Adapter
+from gossipfl.errors import PeerError
+from gossipfl.node.context import Context
+from gossipfl.node.opening import Opening
+from gossipfl.node.trainer import TrainerAwayError
+from gossipfl.protocol.messages import Parcel
+from gossipfl.protocol.records import Member, Result, State
+from gossipfl.store.checkpoints import Totals
+from gossipfl.store.folder import StateFolder
+from gossipfl.store.model_file import ModelFile, dump_model, parse_model
+from gossipfl.weights import guards
+from gossipfl.weights.snapshot import Snapshot
+from gossipfl.weights.tensor_bytes import Tensors
+
+_MIN_CAPTURE_SECONDS = 1.0
+_CAPTURE_SHARE = 0.005  # of one core's time
+_MIN_SAVE_SECONDS = 10.0
+_SAVE_BYTES_PER_SECOND = 2**20  # on average, to spare SD cards
+_QUIET_SECONDS = 10.0  # between two warnings of one kind
+
+
+class Keeper:
+    def __init__(
+        self, context: Context, folder: StateFolder, opening: Opening, totals: Callable[[], Totals]
+    ) -> None:
+        self.layout = opening.checkpoint.layout
+        self.final = opening.final  # the bytes of the result that we hold
+        self.peak = opening.peak
+        self.rollbacks = 0
+        self._context = context
+        self._folder = folder
+        self._adapter: Adapter = opening.adapter
+        self._untrained_optimizer = opening.untrained_optimizer
+        self._totals = totals
+        self._good = self._saved = opening.checkpoint
+        self._era = 0  # counts replacements of the model; a capture from an earlier era is worthless
+        self._saved_at = context.now()
+        self._warned_at = -_QUIET_SECONDS
+        self._capture_seconds = _MIN_CAPTURE_SECONDS
+        self._saving = asyncio.Lock()
+        self._stopped = False
+
+    async def round(self) -> None:
+        context = self._context
+        await asyncio.sleep(self._capture_seconds)
+        if context.trainer.present(context.now()):
+            await self.capture()
+        snapshot = self._good.snapshot
+        size = sum(
+            array.nbytes for array in (*snapshot.tensors.values(), *snapshot.optimizer.tensors.values())
+        )
+        if context.now() - self._saved_at >= max(_MIN_SAVE_SECONDS, size / _SAVE_BYTES_PER_SECOND):
+            await self.save()
+
+    async def capture(self) -> None:
+        """Makes the live model the good snapshot, or rolls it back if it has diverged."""
+        context, era = self._context, self._era
+        if context.fleet.me.result or context.trainer.torn:
+            return
+        began = context.cpu_seconds()
+        try:
+            snapshot = await context.trainer.ask(
+                lambda: Snapshot(self._adapter.tensors(), self._adapter.optimizer_state())
+            )
+            parcel = self._parcel()
+            peak = await context.offload(self._check, snapshot)
+        except TrainerAwayError:
+            return
+        except guards.UnsoundError as error:
+            if era == self._era:
+                self.roll_back(error)
+            return
+        if era == self._era:
+            self._good, self.peak = replace(self._good, parcel=parcel, snapshot=snapshot), peak
+            self._capture_seconds = max(
+                _MIN_CAPTURE_SECONDS, (context.cpu_seconds() - began) / _CAPTURE_SHARE
+            )
+
+    def roll_back(self, error: guards.UnsoundError) -> None:
+        context = self._context
+        self.rollbacks += 1
+        self._install(self._good.snapshot, with_optimizer=True)
+        if context.now() - self._warned_at >= _QUIET_SECONDS:
+            self._warned_at = context.now()
+            context.log.warning(
+                "rolled back",
+                count=self.rollbacks,
+                detail=f"Training diverged: {error}. This node is back at its last good snapshot. "
+                "If it happens again, lower the learning rate or check the data.",
+            )
+
+    async def save(self) -> None:
+        """Writes the good snapshot, unless it is on disk already or holds nothing worth keeping."""
+        async with self._saving:
+            good, self._saved_at = self._good, self._context.now()
+            worthless = not (good.parcel.work or good.parcel.lineage.generation)
+            if good is self._saved or worthless or self._stopped:
+                return
+            try:
+                checkpoint = replace(good, totals=self._totals())
+                await asyncio.get_running_loop().run_in_executor(
+                    None, self._folder.checkpoints.save, checkpoint
+                )
+                self._saved = good
+                self._context.log.debug("checkpoint saved", work=good.parcel.work)
+            except OSError as error:
+                self._context.log.error(
+                    "checkpoint not saved",
+                    detail=f"Cannot write to {self._folder.shown}: {error.strerror}. The last one stands.",
+                )
+
+    def stop_saving(self) -> None:
+        self._stopped = True
+
+    async def whole(self) -> tuple[Parcel, bytes]:
+        """Our model, for a peer. While the trainer is away, the good snapshot serves."""
+        context = self._context
+        if context.trainer.present(context.now()):
+            await self.capture()
+        if context.fleet.me.result:
+            return self._parcel(), self.final
+        parcel = replace(self._parcel(), work=self._good.parcel.work)
+        return parcel, await context.offload(self._dump, self._good.snapshot.tensors)
+
+    async def adopt(self, parcel: Parcel, data: bytes, giver: Member, reason: str) -> None:
+        context = self._context
+        try:
+            tensors, peak = await context.offload(self._unpack, parcel, data)
+        except ValueError as error:
+            context.warn_once("model refused", f"The model from {giver.node} was not taken: {error}.")
+            raise PeerError(str(error)) from None
+        me = context.refresh()
+        same_lineage = parcel.lineage == me.lineage
+        if same_lineage and me.state not in (State.WAITING, State.TRAINING):
+            context.log.debug("model taken", peer=giver.node, detail=reason)
+        elif me.work:
+            kept = await self._keep_ours()
+            context.log.warning("model taken", peer=giver.node, detail=f"Taken whole, as {reason}. {kept}")
+        else:
+            context.log.info("model taken", peer=giver.node, work=parcel.work)
+
+        optimizer = self._good.snapshot.optimizer if same_lineage else self._untrained_optimizer
+        context.refresh()
+        context.fleet.adopt(parcel)
+        self.final, self.peak = data if parcel.result else b"", peak
+        self._good = replace(self._good, parcel=self._parcel(), snapshot=Snapshot(tensors, optimizer))
+        self._install(self._good.snapshot, with_optimizer=not same_lineage)
+
+    async def publish(self) -> None:
+        """Makes our model the result, unless another's has arrived meanwhile."""
+        context = self._context
+        await self.capture()
+        good, era = self._good, self._era
+        data, sha256 = await context.offload(self._dump_and_hash, good.snapshot.tensors)
+        if era == self._era and not context.fleet.me.result:
+            self._era += 1
+            self.final = data
+            context.fleet.update(result=Result(context.refresh().work, sha256, context.fleet.epochs))
+            self._good = replace(good, parcel=self._parcel())
+
+    def install_final(self) -> None:
+        """Undoes any step or pull that reached the live model after the result did."""
+        self._install(self._good.snapshot, with_optimizer=False)
+
+    def raise_generation(self, generation: int) -> None:
+        self._context.fleet.raise_generation(generation)
+        self._era += 1
+        self.final = b""
+        self._good = replace(self._good, parcel=replace(self._parcel(), work=self._good.parcel.work))
+
+    def _parcel(self) -> Parcel:
+        me = self._context.refresh()
+        return Parcel(me.lineage, me.work, self._context.fleet.ledger.copy(), me.result)
+
+    def _install(self, snapshot: Snapshot, *, with_optimizer: bool) -> None:
+        def load() -> None:
+            self._adapter.load(snapshot.tensors)
+            if with_optimizer:
+                self._adapter.load_optimizer(snapshot.optimizer)
+
+        self._era += 1
+        self._context.trainer.submit(load)
+
+    async def _keep_ours(self) -> str:
+        _, data = await self.whole()
+        try:
+            path = await self._context.offload(
+                self._folder.keep_displaced, self._context.fleet.me.lineage, data
+            )
+        except OSError as error:
+            return f"This node's own model could not be saved: {error.strerror}."
+        return f"This node's own model is kept in {path}."
+
+    # Array work, run off the event loop
+
+    def _check(self, snapshot: Snapshot) -> float:
+        peak = guards.check_model(self.layout, snapshot.tensors)
+        for array in snapshot.optimizer.tensors.values():
+            guards.check(array, guards.MAX_BUFFER, "the optimizer's state")
+        return peak
+
+    def _dump(self, tensors: Tensors) -> bytes:
+        return dump_model(ModelFile(tensors, self.layout.classes, self.layout.recipe))
+
+    def _dump_and_hash(self, tensors: Tensors) -> tuple[bytes, str]:
+        data = self._dump(tensors)
+        return data, hashlib.sha256(data).hexdigest()
+
+    def _unpack(self, parcel: Parcel, data: bytes) -> tuple[Tensors, float]:
+        if parcel.result and hashlib.sha256(data).hexdigest() != parcel.result.sha256:
+            raise ValueError("it does not have the announced hash")
+        tensors = parse_model(data).tensors
+        if not self.layout.fits(tensors):
+            raise ValueError("its tensors are not those of the layout")
+        return tensors, guards.check_model(self.layout, tensors)

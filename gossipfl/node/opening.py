@@ -1,0 +1,128 @@
+"""The model that a node opens with: the caller's, or the one in its last checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gossipfl.adapters.base import Adapter
+from gossipfl.errors import UsageError
+from gossipfl.observe.logs import Log
+from gossipfl.protocol.messages import Parcel
+from gossipfl.protocol.progress import Ledger
+from gossipfl.protocol.records import Lineage, Result
+from gossipfl.store.checkpoints import Checkpoint, Totals
+from gossipfl.store.folder import StateFolder
+from gossipfl.store.model_file import ModelFile, dump_model
+from gossipfl.weights import guards
+from gossipfl.weights.layout import MAX_VALUES, Layout, Role
+from gossipfl.weights.snapshot import OptimizerState, Snapshot, start_id
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    """What a trainer brings to the fleet."""
+
+    adapter: Adapter
+    samples: int
+    classes: tuple[str, ...] = ()
+    recipe: str = ""
+    data_id: str | None = None
+    epochs: float | None = None
+    supplied: bool = False
+
+
+@dataclass(frozen=True)
+class Opening:
+    adapter: Adapter
+    checkpoint: Checkpoint  # matches the live model
+    peak: float
+    untrained_optimizer: OptimizerState
+    final: bytes = b""
+
+
+def read_stored(folder: StateFolder, log: Log) -> Checkpoint | None:
+    def report(path: Path, reason: str) -> None:
+        log.warning("checkpoint damaged", path=str(path), detail=f"It is set aside, as {reason}.")
+
+    return folder.checkpoints.newest(report)
+
+
+def open_model(
+    enrolment: Enrolment, stored: Checkpoint | None, folder: StateFolder, log: Log, *, fresh: bool
+) -> Opening:
+    """Runs in the trainer's thread, since resuming writes to the live model."""
+    adapter = enrolment.adapter
+    layout = Layout(adapter.specs, enrolment.classes, enrolment.recipe)
+    if layout.size > MAX_VALUES:
+        raise UsageError(f"The model has {layout.size:,} values, and the limit is {MAX_VALUES:,} (2 GiB).")
+    if not any(spec.size and spec.role is not Role.UNMIXED for spec in layout.tensors):
+        raise UsageError("The model has no floating-point tensors, so there is nothing to average.")
+    snapshot = Snapshot(adapter.tensors(), adapter.optimizer_state())
+    try:
+        peak = guards.check_model(layout, snapshot.tensors)
+    except guards.UnsoundError as error:
+        raise UsageError(f"The model is unusable before any training: {error}.") from None
+    for note in adapter.notes:
+        log.warning("model partly shared", detail=note)
+    lineage = Lineage(0, enrolment.supplied, start_id(layout, snapshot.tensors))
+
+    if stored and not fresh:
+        if enrolment.supplied and stored.parcel.lineage.start != lineage.start:
+            log.warning("weights not used", detail="The stored run goes on. To start from them, add --fresh.")
+        return _resume(adapter, layout, stored, snapshot.optimizer, folder, log)
+    if fresh:
+        lineage = replace(lineage, generation=stored.parcel.lineage.generation + 1 if stored else 1)
+    # A model file with no checkpoint beside it is set aside too: the finish would overwrite it.
+    if fresh or folder.model.exists():
+        try:
+            previous = folder.set_aside()
+        except OSError as error:
+            raise UsageError(f"Cannot set the old state in {folder.shown} aside: {error.strerror}.") from None
+        if previous:
+            log.info("old state set aside", path=str(previous))
+    return Opening(
+        adapter,
+        Checkpoint(layout, Parcel(lineage, 0, Ledger()), Totals(), snapshot),
+        peak,
+        snapshot.optimizer,
+    )
+
+
+def _resume(
+    adapter: Adapter,
+    layout: Layout,
+    stored: Checkpoint,
+    untrained: OptimizerState,
+    folder: StateFolder,
+    log: Log,
+) -> Opening:
+    if stored.layout != layout:
+        differences = " ".join(layout.differences(stored.layout, "The stored run"))
+        raise UsageError(
+            f"{folder.shown} holds a run of another model. {differences} "
+            "Choose another --name, or set it aside with --fresh (fresh=True)."
+        )
+    adapter.load(stored.snapshot.tensors)
+    try:
+        adapter.load_optimizer(stored.snapshot.optimizer)
+    except ValueError as error:
+        log.warning("optimizer state not restored", detail=f"The stored state is not used: {error}.")
+        stored = replace(stored, snapshot=replace(stored.snapshot, optimizer=untrained))
+    final = _final_bytes(stored, stored.parcel.result, folder) if stored.parcel.result else b""
+    if not final:
+        stored = replace(stored, parcel=replace(stored.parcel, result=None))
+    log.info("resumed", work=stored.parcel.work)
+    return Opening(adapter, stored, guards.check_model(layout, stored.snapshot.tensors), untrained, final)
+
+
+def _final_bytes(stored: Checkpoint, result: Result, folder: StateFolder) -> bytes:
+    """The published file, rebuilt if it has been moved or changed. Empty if it cannot be."""
+    with contextlib.suppress(OSError):
+        data = folder.model.read_bytes()
+        if hashlib.sha256(data).hexdigest() == result.sha256:
+            return data
+    data = dump_model(ModelFile(stored.snapshot.tensors, stored.layout.classes, stored.layout.recipe))
+    return data if hashlib.sha256(data).hexdigest() == result.sha256 else b""

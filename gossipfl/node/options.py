@@ -1,0 +1,100 @@
+"""Every option, defined once. Its flag, keyword, variable and configuration key all follow from its name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Callable
+
+from gossipfl.net.transport import DEFAULT_PORT, Endpoint
+from gossipfl.node import values
+from gossipfl.observe.logs import FORMATS, LEVELS
+from gossipfl.protocol.messages import MAX_MEMBERS
+
+
+@dataclass(frozen=True)
+class Definition:
+    read: Callable[[Any], Any]
+    metavar: str  # empty for a switch
+    help: str
+    repeatable: bool = False
+
+
+def _option(default: Any, read: Callable[[Any], Any], metavar: str, help: str) -> Any:
+    definition = Definition(read, metavar, help, repeatable=default == ())
+    return field(default=default, metadata={"definition": definition}, repr=metavar != "KEY")
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    name: str = _option("default", values.fleet_name, "NAME", "The fleet's name.")
+    project: Path = _option(Path("runs"), values.path, "DIR", "State and results go in DIR/NAME.")
+    key: str | None = _option(None, values.text, "KEY", "The fleet key. Never a flag, so never in `ps`.")
+    key_file: Path | None = _option(None, values.path, "FILE", "A file that holds the fleet key.")
+    node: str | None = _option(None, values.short_text, "NAME", "This node's name; the host name by default.")
+    port: int | None = _option(
+        None,
+        values.whole(0, 65535),
+        "PORT",
+        f"Where to listen; by default {DEFAULT_PORT}, or any if that is busy.",
+    )
+    interface: tuple[str, ...] = _option(
+        (), values.several(values.text), "NAME", "Use only this network interface, by name or address."
+    )
+    peer: tuple[Endpoint, ...] = _option(
+        (), values.several(values.endpoint), "HOST[:PORT]", "A node to contact. One reveals the whole fleet."
+    )
+    no_mdns: bool = _option(False, values.switch, "", "Neither announce nor look for nodes by multicast.")
+    wait_for: int = _option(
+        1, values.whole(1, MAX_MEMBERS), "N", "Hold training until N nodes, this one included, are present."
+    )
+    bits: int = _option(4, values.one_of(4, 8, 16, 32), "4|8|16|32", "Bits per weight on the wire.")
+    max_bandwidth: float | None = _option(
+        None, values.bandwidth, "RATE", "The most this node sends: 20 (Mbit/s), 500kbit or 2MB/s."
+    )
+    timeout: float = _option(
+        20.0, values.amount(), "SECONDS", "Give up a transfer that stalls for this long."
+    )
+    finish_timeout: float = _option(
+        3600.0, values.amount(zero=True), "SECONDS", "The longest to wait for others after our own training."
+    )
+    stay: bool = _option(False, values.switch, "", "Keep serving the final model until interrupted.")
+    fresh: bool = _option(False, values.switch, "", "Set old state aside and start the fleet anew.")
+    log_level: str = _option("info", values.one_of(*LEVELS), "|".join(LEVELS), "How much to log.")
+    log_format: str = _option("text", values.one_of(*FORMATS), "|".join(FORMATS), "How to log.")
+    crash_dumps: Path | None = _option(None, values.path, "DIR", "Write the node's state here after a crash.")
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """For `gossipfl run` only. They are defined here so that one configuration file serves `join` too."""
+
+    data: Path | None = _option(None, values.path, "PATH", "An image folder, an IDX folder, or CSV tables.")
+    label: str | None = _option(None, values.text, "COLUMN", "A table's label column; the last by default.")
+    ignore: tuple[str, ...] = _option(
+        (), values.several(values.text), "COLUMN", "A table column to leave out."
+    )
+    classes: tuple[str, ...] | None = _option(
+        None,
+        values.several(values.text),
+        "A,B,C",
+        "The fleet's classes; by default, those present at the start.",
+    )
+    model: str | None = _option(
+        None,
+        values.text,
+        "NAME",
+        "cnn, mlp, linear, lenet, a torchvision name, or a .safetensors file to start from.",
+    )
+    epochs: float = _option(10.0, values.amount(), "N", "Passes over the whole fleet's data.")
+    batch: int = _option(64, values.whole(1, 2**20), "N", "Samples per step.")
+    lr: float | None = _option(None, values.amount(), "RATE", "The peak learning rate.")
+    imgsz: int | None = _option(None, values.whole(1, 4096), "PIXELS", "The size that images are scaled to.")
+    device: str | None = _option(
+        None, values.text, "DEVICE", "cpu, cuda or cuda:N; CUDA by default, if present."
+    )
+    seed: int = _option(0, values.whole(0, 2**32 - 1), "N", "Seeds the first weights and --split.")
+    shard: str | None = _option(None, values.text, "I/N", "Take part I, from 0, of N parts of the data.")
+    split: str | None = _option(
+        None, values.text, "iid|dirichlet:A|classes:K", "How --shard divides classes."
+    )

@@ -1,0 +1,229 @@
+"""One node from start to end, as its trainer sees it. Every method is called in the trainer's thread."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import asdict, dataclass
+from types import TracebackType
+from typing import Any, Callable, Coroutine, Mapping, TypeVar
+
+from gossipfl.errors import GossipError
+from gossipfl.net.interfaces import check_interfaces
+from gossipfl.node.host import Host
+from gossipfl.node.introductions import Decide
+from gossipfl.node.loop_thread import LoopThread
+from gossipfl.node.opening import Enrolment, open_model, read_stored
+from gossipfl.node.options import NodeOptions
+from gossipfl.node.settings import fleet_key
+from gossipfl.node.stages import Stages
+from gossipfl.node.trainer import Trainer
+from gossipfl.observe.logs import Log
+from gossipfl.protocol import finish
+from gossipfl.protocol.messages import Brief
+from gossipfl.protocol.records import MAX_METRICS, MAX_TEXT
+from gossipfl.store import keys
+from gossipfl.store.checkpoints import Totals
+from gossipfl.store.files import write_atomically
+from gossipfl.store.folder import StateFolder
+
+T = TypeVar("T")
+Evaluate = Callable[[], Mapping[str, float]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model_sha256: str
+    metrics: dict[str, float]
+    totals: Totals
+    agreed_with: tuple[str, ...]
+    fleet_samples_trained: int
+    rollbacks: int
+    classes: tuple[str, ...]
+
+
+class Session:
+    """Used in this order: `start`, perhaps `settle`, `enrol`, steps, `await_others`, `conclude`, `close`."""
+
+    def __init__(self, options: NodeOptions, log: Log) -> None:
+        """Checks the options and locks the state folder. Nothing is sent yet."""
+        check_interfaces(options.interface)
+        self.options = options
+        self.log = log
+        self.trainer = Trainer()
+        self.already_finished = False
+        self._key, self._key_is_new = fleet_key(options, make=True)
+        self._cleanup = contextlib.ExitStack()
+        self.folder = StateFolder(options.project / options.name)
+        self._cleanup.callback(self.folder.close)
+        self._host: Host | None = None
+        try:
+            self.stored = read_stored(self.folder, log)
+        except BaseException:
+            self._cleanup.close()
+            raise
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close(error)
+
+    def start(self, brief: Brief | None = None) -> None:
+        """Joins the member table."""
+
+        async def make() -> Host:
+            return Host(self.options, self._key, self.folder, brief or Brief(), self.trainer, self.log)
+
+        self._introduce_key()
+        self._thread = LoopThread(self.log)
+        self._cleanup.callback(self._thread.close)
+        host = self._host = self._wait(make())
+        self._cleanup.callback(lambda: self._thread.start(host.close()).result())
+        self._core, self._stages = host.core, Stages(host.core)
+        self._context = host.core.context
+        self._wait(host.start())
+
+    def settle(self, decide: Decide, accept: Callable[[Brief], Brief]) -> Brief:
+        """Agrees on a built-in task's classes and recipe. `accept` makes ours of them, or refuses."""
+        brief = self._core.introductions.brief = accept(self._wait(self._stages.settle(decide)))
+        return brief
+
+    def enrol(self, enrolment: Enrolment) -> None:
+        """Returns when training may begin, with the model resumed, or replaced by the fleet's."""
+        opening = open_model(enrolment, self.stored, self.folder, self.log, fresh=self.options.fresh)
+        self.stored = None  # it is as large as the model
+        if self._host is None:
+            self.start()
+        self._call(self._core.attach, enrolment, opening)
+        del opening
+        self._wait(self._stages.begin())
+        self.already_finished = self._context.fleet.me.result is not None
+        if self.already_finished:
+            self.log.warning(
+                "already finished",
+                detail="This run has finished. To train further, raise --epochs; to start anew, add --fresh.",
+            )
+
+    @property
+    def progress(self) -> float:
+        return self._context.fleet.outlook.progress(self.trainer.samples)
+
+    @property
+    def done(self) -> bool:
+        fleet = self._context.fleet
+        return not fleet.me.samples or fleet.outlook.done(self.trainer.samples)
+
+    @property
+    def peers(self) -> list[str]:
+        return list(self._core.peer_names) if self._host else []
+
+    @property
+    def waiting_for(self) -> str:
+        return self._stages.waiting_for if self._host else ""
+
+    @property
+    def id(self) -> str:
+        return self._context.fleet.me.id
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Shows the figures to the fleet and adds a row to metrics.csv."""
+        self._thread.start(_as_coroutine(self._core.record_metrics, _shareable(metrics)))
+
+    def await_others(self, *, may_resume: bool = False) -> bool:
+        return self._wait(self._stages.await_others(may_resume=may_resume))
+
+    def conclude(self, evaluate: Evaluate) -> Outcome:
+        """Puts the result in the live model and on disk."""
+        core, fleet = self._core, self._context.fleet
+        while True:
+            final = core.keeper.final
+            self._write(lambda: write_atomically(self.folder.model, core.keeper.final))
+            self._wait(core.keeper.save())
+            self._wait(self._stages.hand_over())
+            result = fleet.me.result
+            metrics = {name: value for name, value in evaluate().items() if math.isfinite(value)}
+            if result and final is core.keeper.final:  # or else a greater one has arrived meanwhile
+                break
+
+        agreed = self._call(
+            lambda: [member.node for member in finish.agreeing(fleet.me, fleet.table.everyone())]
+        )
+        totals, earlier = self._call(core.totals), self.folder.read_result()
+        outcome = Outcome(
+            result.sha256,
+            metrics,
+            totals,
+            tuple(sorted(agreed)),
+            result.work,
+            core.keeper.rollbacks,
+            core.keeper.layout.classes,
+        )
+        if not (self.already_finished and earlier.get("model_sha256") == result.sha256):
+            fields = asdict(outcome)
+            self._call(core.record_metrics, _shareable(metrics))
+            self._write(lambda: self.folder.write_result({**fields.pop("totals"), **fields}))
+        self.log.info(
+            "finished", model=str(self.folder.shown / self.folder.model.name), agreed_with=len(agreed)
+        )
+        return outcome
+
+    def stay(self, evaluate: Evaluate) -> None:
+        """Serves the result until interrupted, and moves on to any greater one."""
+        fleet = self._context.fleet
+        self.log.info("staying", detail="Serving the final model to nodes that come later. Ctrl-C ends this.")
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                held = fleet.me.result
+                self._wait(self._context.until(lambda held=held: fleet.me.result != held))  # type: ignore[misc]
+                self.conclude(evaluate)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Saves and leaves at once."""
+        with self._cleanup:
+            if self._host is None:
+                return
+            self._host = None
+            if isinstance(error, Exception) and not isinstance(error, GossipError):
+                self._call(self._context.dump_crash, error)
+            leaving = self._thread.start(self._core.leave())
+            while not leaving.done():
+                # If the model cannot even be read, as after a CUDA error, its good snapshot is saved.
+                with contextlib.suppress(Exception):
+                    self.trainer.serve(leaving)
+
+    def _introduce_key(self) -> None:
+        if self._key_is_new:
+            self.log.info(
+                "key made",
+                path=str(keys.default_key_file()),
+                detail="Other devices need it as GOSSIPFL_KEY. `gossipfl key` prints it.",
+            )
+
+    def _write(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except OSError as error:
+            raise GossipError(
+                f"Cannot write the result to {self.folder.shown}: {error.strerror}. Mend that and run again."
+            ) from None
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self._thread.start(work)
+        try:
+            return self.trainer.serve(future)
+        finally:
+            future.cancel()
+
+    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return self._thread.start(_as_coroutine(function, *arguments)).result()
+
+
+async def _as_coroutine(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+def _shareable(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Peers would refuse our whole row over one figure that is not a number."""
+    sound = [(name[:MAX_TEXT], float(value)) for name, value in metrics.items() if abs(value) < 1e300]
+    return dict(sound[:MAX_METRICS])

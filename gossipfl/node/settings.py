@@ -1,0 +1,122 @@
+"""Finding each option's value: flags and keywords win, then variables, then the configuration file."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import os
+import sys
+from pathlib import Path
+from typing import Any, Iterable, Mapping, TypeVar
+
+from gossipfl.errors import UsageError
+from gossipfl.node import values
+from gossipfl.node.options import Definition, NodeOptions, TaskOptions
+from gossipfl.store import keys
+from gossipfl.store.files import decode_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Options = TypeVar("Options", NodeOptions, TaskOptions)
+_MAX_CONFIG_BYTES = 2**20
+
+
+def definitions(kind: type[Options]) -> dict[str, Definition]:
+    return {field.name: field.metadata["definition"] for field in dataclasses.fields(kind)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "GOSSIPFL_" + name.upper()
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f' Did you mean "{close[0]}"?' if close else ""
+
+
+def resolve(kind: type[Options], given: Mapping[str, Any], *, flags: bool = False) -> Options:
+    """`given` holds flags or keywords, with None for those not given, and perhaps `config`."""
+    config = given.get("config") or os.environ.get(variable("config"))
+    layers = [
+        {name: (flag(name) if flags else name, value) for name, value in given.items() if value is not None},
+        _variables(definitions(kind)),
+        _config_file(Path(config)) if config else {},
+    ]
+    chosen: dict[str, tuple[str, Any]] = {}
+    for layer in reversed(layers):
+        if "key" in layer or "key_file" in layer:  # two spellings of one setting
+            chosen = {name: entry for name, entry in chosen.items() if name not in ("key", "key_file")}
+        chosen.update(layer)
+
+    found: dict[str, Any] = {}
+    for name, definition in definitions(kind).items():
+        if name in chosen:
+            origin, value = chosen[name]
+            if name == "key":
+                found[name] = keys.parse_key(
+                    str(value), "the `key` argument" if origin == name else origin
+                ).text
+                continue
+            try:
+                found[name] = definition.read(value)
+            except ValueError as error:
+                raise UsageError(f"{origin} must be {error}, not {value!r:.80}.") from None
+    return kind(**found)
+
+
+def fleet_key(options: NodeOptions, *, make: bool) -> tuple[keys.Key, bool]:
+    """The key in force, and whether it was made just now."""
+    if options.key:
+        return keys.parse_key(options.key, "the options"), False
+    if options.key_file:
+        return keys.read_key(options.key_file), False
+    if make:
+        return keys.read_or_make_key(keys.default_key_file())
+    if not keys.default_key_file().exists():
+        raise UsageError(
+            "There is no fleet key here. Set GOSSIPFL_KEY to what `gossipfl key` prints on a node."
+        )
+    return keys.read_key(keys.default_key_file()), False
+
+
+def _variables(names: Iterable[str]) -> dict[str, tuple[str, Any]]:
+    found = {
+        name: (variable(name), os.environ[variable(name)]) for name in names if os.environ.get(variable(name))
+    }
+    # Kubernetes sets GOSSIPFL_PORT=tcp://... for a Service of that name.
+    if "port" in found and "://" in found["port"][1]:
+        del found["port"]
+    return found
+
+
+def _config_file(path: Path) -> dict[str, tuple[str, Any]]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_CONFIG_BYTES + 1)
+        if len(data) > _MAX_CONFIG_BYTES:
+            raise ValueError("it is over 1 MiB")
+        table = tomllib.loads(decode_text(data))
+    except OSError as error:
+        raise UsageError(f"Cannot read the configuration file {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The configuration file {path} is not valid TOML: {error}.") from None
+
+    known = {**definitions(NodeOptions), **definitions(TaskOptions)}
+    found = {}
+    for key, value in table.items():
+        name = key.replace("-", "_").lower()
+        if name not in known:
+            raise UsageError(
+                f'The configuration file {path} has an unknown key "{key}".{suggestion(name, known)}'
+            )
+        if known[name].read is values.path and isinstance(value, str) and value:
+            value = path.parent / os.path.expanduser(value)
+        found[name] = (f"{key} in {path}", value)
+    return found

@@ -1,0 +1,128 @@
+"""The one place where the training thread and the node's thread meet.
+
+The node never touches the live model. It queues jobs, which the trainer runs in order inside `step()`.
+So a pending pull is always applied before the next snapshot is taken.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import statistics
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, Callable, TypeVar
+
+T = TypeVar("T")
+
+_SPEED_WINDOW_SECONDS = 0.5
+_MIN_PATIENCE_SECONDS = 1.0
+_MAX_STEP_SECONDS = 120.0
+
+
+class TrainerAwayError(Exception):
+    """The trainer did not come to `step()` in time."""
+
+
+class Trainer:
+    def __init__(self) -> None:
+        # Written by the trainer's thread only.
+        self.samples = 0
+        self.cpu_seconds = 0.0  # spent on the node's jobs
+        self.torn = False  # a job was interrupted, so the live model may be half one thing and half another
+        self._steps = 0
+        self._parked = False
+        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._wake = threading.Event()
+        # Written by the node's thread only.
+        self.speed = 0.0
+        self.step_seconds = 0.0
+        self._seen = (0.0, 0, 0)  # the time, steps and samples at the last measurement
+        self._last_step = (0.0, 0)
+        self._gaps: deque[float] = deque(maxlen=5)
+
+    # The trainer's side
+
+    def step(self, samples: int) -> None:
+        self.samples += samples
+        self._steps += 1
+        if self._jobs:
+            self._run_jobs()
+
+    def serve(self, until: Future[T]) -> T:
+        """Runs jobs as they come, for a trainer that has nothing to do but wait for `until`."""
+        until.add_done_callback(lambda _: self._wake.set())
+        self._parked = True
+        try:
+            while not until.done():
+                self._wake.wait(0.5)
+                self._wake.clear()
+                self._run_jobs()
+            self._run_jobs()
+            return until.result()
+        finally:
+            self._parked = False
+
+    def _run_jobs(self) -> None:
+        began = time.thread_time()
+        while self._jobs:
+            job, future = self._jobs.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except BaseException:
+                    self.torn = True
+                    future.set_exception(TrainerAwayError())
+                    raise
+        self.cpu_seconds += time.thread_time() - began
+
+    # The node's side
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.append((job, future))
+        if self._parked:
+            self._wake.set()
+        return future
+
+    async def ask(self, job: Callable[[], T]) -> T:
+        """The job's result, if the trainer starts on it within its usual time between steps."""
+        future = self.submit(job)
+        result = asyncio.wrap_future(future)
+        timer = asyncio.get_running_loop().call_later(self.patience, future.cancel)
+        try:
+            await asyncio.wait([result])
+        finally:
+            timer.cancel()
+            future.cancel()
+        if result.cancelled():
+            raise TrainerAwayError
+        return result.result()
+
+    @property
+    def patience(self) -> float:
+        return patience_for(self.step_seconds)
+
+    def present(self, now: float) -> bool:
+        """Whether a job would be run soon. It would not during validation, say."""
+        when, steps = self._last_step
+        return self._parked or self._steps != steps or now - when < self.patience
+
+    def measure(self, now: float) -> None:
+        steps, samples = self._steps, self.samples
+        if steps != self._last_step[1] or self._parked:
+            self._last_step = (now, steps)
+        then, steps_then, samples_then = self._seen
+        if self._parked or not steps_then:
+            self._seen = (now, steps, samples)
+        elif steps > steps_then and now - then >= _SPEED_WINDOW_SECONDS:
+            self._seen = (now, steps, samples)
+            self._gaps.append((now - then) / (steps - steps_then))
+            self.step_seconds = min(statistics.median_low(self._gaps), _MAX_STEP_SECONDS)
+            speed = (samples - samples_then) / (now - then)
+            self.speed += (speed - self.speed) * (0.2 if self.speed else 1)
+
+
+def patience_for(step_seconds: float) -> float:
+    return max(_MIN_PATIENCE_SECONDS, 3 * min(step_seconds, _MAX_STEP_SECONDS))

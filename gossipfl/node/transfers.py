@@ -1,0 +1,132 @@
+"""What follows a handshake: mixing with the peer, or moving a whole model one way."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, Callable, TypeVar
+
+from gossipfl.adapters.base import Adapter
+from gossipfl.errors import PeerError
+from gossipfl.net.transport import Channel
+from gossipfl.node.context import Context
+from gossipfl.node.keeper import Keeper
+from gossipfl.node.trainer import TrainerAwayError, patience_for
+from gossipfl.protocol import handshake, messages
+from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, Answer, Offer, Parcel, Receipt
+from gossipfl.protocol.records import Member
+from gossipfl.weights import codec, guards, tensor_bytes
+from gossipfl.weights.mixing import Mixer, Terms
+from gossipfl.weights.packing import Packing
+from gossipfl.weights.references import References
+
+T = TypeVar("T")
+
+_SLOW_COPY_BYTES_PER_SECOND = 5e6  # allows a small board the time to serialise, check or save a model
+
+
+class Transfers:
+    def __init__(self, context: Context, keeper: Keeper, adapter: Adapter) -> None:
+        self._context = context
+        self._keeper = keeper
+        self._adapter = adapter
+        self._packing = Packing(keeper.layout)
+        self._flat = self._packing.zeros()  # holds the snapshot, and then the pull
+        self.references = References(self._packing)
+        self.exchanges = 0
+
+    async def mix(self, channel: Channel, offer: Offer, answer: Answer, *, dialling: bool) -> bool:
+        """Returns whether this was the pair's first contact. Nothing is applied unless everything arrives."""
+        context, packing, flat = self._context, self._packing, self._flat
+        theirs = answer.member if dialling else offer.member
+        used = handshake.common_reference(offer.references, answer.references)
+        terms = Terms(
+            bits=context.options.bits if used else 32,
+            dialling=dialling,
+            dialler_share=handshake.dialler_share(offer.member, answer.member),
+            ceiling=guards.ceiling_for_peers(self._keeper.peak),
+        )
+        reference, next_reference = self.references.get(theirs.id, used), self.references.blank()
+        mixer = Mixer(packing, flat, reference, next_reference, terms)
+        try:
+            await context.trainer.ask(lambda: self._adapter.read_into(packing, flat))
+            await self._stream(channel, mixer, theirs)
+        except TrainerAwayError:
+            raise PeerError("our trainer is away from step()") from None
+        except BaseException:
+            self._flat = packing.zeros()  # the worker thread may still be writing to the old one
+            raise
+
+        pull = mixer.pull()
+        if pull.share:
+            context.trainer.submit(lambda: self._adapter.apply(packing, pull))
+        self.references.add(theirs.id, used, offer.exchange, next_reference)
+        self.exchanges += 1
+        context.refresh()
+        context.fleet.mixed(theirs, context.now())
+        await channel.send(messages.pack(Receipt()))
+        messages.expect(Receipt, await channel.receive(MAX_MESSAGE_BYTES))
+        self.references.confirm(theirs.id)
+        return used is None
+
+    async def give(self, channel: Channel, theirs: Member) -> None:
+        parcel, data = await self._keeper.whole()
+        await channel.send(messages.pack(parcel))
+        await channel.send(data)
+        messages.expect(Receipt, await channel.receive(MAX_MESSAGE_BYTES, self._wait_for_whole(theirs)))
+        self._context.fleet.met(self._context.now())
+
+    async def take(self, channel: Channel, theirs: Member, reason: str) -> None:
+        parcel = messages.expect(
+            Parcel, await channel.receive(MAX_MESSAGE_BYTES, self._wait_for_whole(theirs))
+        )
+        data = await channel.receive(8 * self._keeper.layout.size + tensor_bytes.MAX_HEADER_BYTES)
+        await self._keeper.adopt(parcel, data, theirs, reason)
+        self.references.clear()  # far from the new model, they would make the next differences coarse
+        self._context.fleet.met(self._context.now())
+        await channel.send(messages.pack(Receipt()))
+
+    def _wait_for_step(self, theirs: Member) -> float:
+        return self._context.options.timeout + patience_for(theirs.step_seconds)
+
+    def _wait_for_whole(self, theirs: Member) -> float:
+        return self._wait_for_step(theirs) + 4 * self._keeper.layout.size / _SLOW_COPY_BYTES_PER_SECOND
+
+    async def _stream(self, channel: Channel, mixer: Mixer, theirs: Member) -> None:
+        """Both directions at once, with coding overlapping the transfer."""
+        context, parts = self._context, len(self._packing.parts)
+        run = context.offload if parts > 1 else _at_once
+        encoded = asyncio.Semaphore(0)
+
+        async def send() -> None:
+            for index in range(parts):
+                try:
+                    data = await run(mixer.encode, index)
+                except guards.UnsoundError as error:
+                    self._keeper.roll_back(error)
+                    raise PeerError("our own weights have diverged") from None
+                encoded.release()
+                await channel.send(data)
+
+        async def receive() -> None:
+            for index in range(parts):
+                data = await channel.receive(codec.MAX_PART_BYTES, self._wait_for_step(theirs))
+                await encoded.acquire()
+                try:
+                    await run(mixer.absorb, index, data)
+                except ValueError as error:
+                    context.warn_once("weights refused", f"What {theirs.node} sent is not used: {error}.")
+                    raise PeerError(str(error)) from None
+
+        directions = [asyncio.ensure_future(send()), asyncio.ensure_future(receive())]
+        try:
+            await asyncio.gather(*directions)
+        except BaseException:
+            for direction in directions:
+                direction.cancel()
+            await asyncio.wait(directions)
+            raise
+
+
+async def _at_once(work: Callable[..., T], *arguments: Any) -> T:
+    """For a model so small that the work takes less time than handing it to another thread."""
+    return work(*arguments)

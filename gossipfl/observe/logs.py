@@ -1,0 +1,70 @@
+"""A node's logger. It configures nothing global, so the host program's logging stays as it was."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import sys
+import time
+from typing import Any, Callable, MutableMapping
+
+import structlog
+
+Log = Any  # structlog makes its filtering logger classes at run time
+LEVELS = ("debug", "info", "warning", "error")
+FORMATS = ("text", "json")
+
+_COLOURS = {"debug": "2", "info": "32", "warning": "1;33", "error": "1;31"}
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escapes what could start a new line or steer a terminal: names from peers and files stay text."""
+    return _CONTROLS.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def make_log(level: str, form: str, write: Callable[[str], None] | None = None) -> Log:
+    """Each event has a short fixed name. Its `detail`, if any, tells the user what to do."""
+    processors: list[Any] = [structlog.processors.add_log_level, structlog.processors.format_exc_info]
+    if form == "json":
+        processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+    else:
+        processors.append(_render_text)
+    return structlog.wrap_logger(
+        _Lines(write or _write_to_stderr),
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
+        context_class=dict,
+    ).bind()
+
+
+class _Lines:
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self.debug = self.info = self.warning = self.error = write
+
+
+def _write_to_stderr(line: str) -> None:
+    try:
+        sys.stderr.write(f"{line}\n")
+        sys.stderr.flush()
+    except (OSError, ValueError):
+        pass  # the terminal is gone, which is no reason to stop the node
+
+
+def _render_text(_logger: Any, _method: str, event: MutableMapping[str, Any]) -> str:
+    level, name = event.pop("level"), event.pop("event")
+    detail, trace = event.pop("detail", ""), event.pop("exception", "")
+    label = f"{level:7}"
+    if sys.stderr.isatty():
+        label = f"\x1b[{_COLOURS[level]}m{label}\x1b[0m"
+    fields = "".join(f" {key}={_render_value(value)}" for key, value in event.items())
+    line = printable(f"{name}{fields}: {detail}" if detail else f"{name}{fields}")
+    return f"{time.strftime('%H:%M:%S')} {label} {line}" + (f"\n{trace}" if trace else "")
+
+
+def _render_value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    text = ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+    return json.dumps(text, ensure_ascii=False) if " " in text or not text else text

@@ -1,0 +1,24 @@
+"""metrics.csv: a row of numbers every so often. A resumed run appends to it."""
+
+from __future__ import annotations
+
+import csv
+from pathlib import Path
+from typing import Mapping
+
+COLUMNS = (
+    *("seconds", "progress", "samples_trained", "peers", "exchanges", "bytes_sent"),
+    *("loss", "val_loss", "accuracy", "macro_f1"),
+)
+
+
+def append_row(path: Path, row: Mapping[str, float]) -> None:
+    with path.open("a+", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        if file.tell() == 0:
+            writer.writerow(COLUMNS)
+        else:
+            file.seek(file.tell() - 1)
+            if file.read(1) != "\n":  # a power cut tore the last row
+                file.write("\n")
+        writer.writerow([round(row[column], 6) if column in row else "" for column in COLUMNS])

@@ -1,0 +1,81 @@
+"""What two nodes do when they meet.
+
+`plan` depends only on the two rows swapped in the handshake, and swapping its arguments swaps TAKE and GIVE.
+So both sides reach the same decision, once, while their training goes on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Sequence
+
+from gossipfl.protocol.records import Member, State
+
+_BEHIND_AT_START = 0.05  # a node that has not begun loses nothing by taking a model that is this far ahead
+_BEHIND_IN_RUN = 0.5  # a training node loses its own progress, so the two sides of a partition are averaged
+
+
+class Action(Enum):
+    NOTHING = "nothing"
+    MIX = "mix"
+    TAKE = "take"  # the peer's model, whole
+    GIVE = "give"
+
+
+@dataclass(frozen=True)
+class Plan:
+    action: Action
+    reason: str = ""  # for TAKE: why, in words for the user
+
+
+def plan(ours: Member, theirs: Member) -> Plan:
+    if not ours.layout or ours.layout != theirs.layout or State.LEFT in (ours.state, theirs.state):
+        return Plan(Action.NOTHING)
+    reason = _reason_to_take(ours, theirs)
+    if reason:
+        return Plan(Action.TAKE, reason)
+    if _reason_to_take(theirs, ours):
+        return Plan(Action.GIVE)
+    both = (ours, theirs)
+    if (
+        ours.lineage == theirs.lineage
+        and all(side.result is None and (side.mixes or side.state is State.FOLLOWING) for side in both)
+        and any(side.mixes for side in both)
+    ):
+        return Plan(Action.MIX)
+    return Plan(Action.NOTHING)
+
+
+def dialler_share(dialler: Member, answerer: Member) -> float:
+    """How far the dialling node moves towards the other."""
+    a, b = (side.weight if side.mixes else 0.0 for side in (dialler, answerer))
+    return b / (a + b)
+
+
+def common_reference(diallers: Sequence[str], answerers: Sequence[str]) -> str | None:
+    return next((reference for reference in diallers if reference in answerers), None)
+
+
+def _reason_to_take(ours: Member, theirs: Member) -> str:
+    if ours.lineage != theirs.lineage:
+        if theirs.rank < ours.rank or (ours.state is State.FINISHED and theirs.result is None):
+            return ""
+        if theirs.lineage.generation > ours.lineage.generation:
+            return "the fleet is in a newer generation"
+        if theirs.lineage.supplied and not ours.lineage.supplied:
+            return "it began from weights that the user supplied"
+        return "models from different random starts cannot be averaged"
+    if ours.result or theirs.result:
+        newer = theirs.result and (ours.result is None or theirs.result > ours.result)
+        return "it is the fleet's final model" if newer else ""
+    return "this node is far behind" if _far_behind(ours, theirs) else ""
+
+
+def _far_behind(ours: Member, theirs: Member) -> bool:
+    lag = theirs.work - ours.work
+    if not ours.apart:
+        return False
+    if ours.state is State.WAITING:
+        return lag > _BEHIND_AT_START * theirs.work
+    return lag > max(_BEHIND_IN_RUN * theirs.work, ours.samples)

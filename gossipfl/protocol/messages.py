@@ -1,0 +1,120 @@
+"""The control messages: msgpack `[kind, fields]`, checked against their types as they are read.
+
+A conversation is opened by a Sync, a Describe, an Introduce or an Offer, and the first reply is of the same
+kind (an Answer, for an Offer). Unknown fields are ignored, so fields may be added within one version.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Optional, Tuple, TypeVar, Union
+
+import msgpack
+import msgspec
+from msgspec import Meta
+from typing_extensions import Annotated
+
+from gossipfl.errors import PeerError
+from gossipfl.protocol.progress import Ledger
+from gossipfl.protocol.records import Amount, Count, Id, Lineage, Member, Result
+from gossipfl.weights.layout import Layout
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_MEMBERS = 4096
+
+ReferenceIds = Annotated[Tuple[Id, ...], Meta(max_length=2)]
+
+
+@dataclass(frozen=True)
+class Sighting:
+    member: Member
+    age: Amount  # seconds since the member wrote this row; an age needs no common clock
+
+
+@dataclass(frozen=True)
+class Sync:
+    """A member table, the sender's own row first. An observer's is empty."""
+
+    sightings: Annotated[Tuple[Sighting, ...], Meta(max_length=MAX_MEMBERS + 1)] = ()
+    ledger: Ledger = field(default_factory=Ledger)
+
+
+@dataclass(frozen=True)
+class Describe:
+    """A whole layout, swapped only to explain a mismatch."""
+
+    member: Member
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a node with a built-in task holds, or, once `recipe` is set, what it has settled on."""
+
+    classes: Tuple[str, ...] = ()
+    summary: str = ""
+    recipe: str = ""
+    insists: bool = False  # its user chose the classes, the model or the input size
+
+
+@dataclass(frozen=True)
+class Introduce:
+    member: Member
+    brief: Brief
+
+
+@dataclass(frozen=True)
+class Offer:
+    member: Member
+    references: ReferenceIds
+    exchange: Id  # becomes the id of the new reference
+
+
+@dataclass(frozen=True)
+class Answer:
+    member: Member
+    references: ReferenceIds = ()
+    busy: bool = False
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Precedes the bytes of a whole model."""
+
+    lineage: Lineage
+    work: Count
+    ledger: Ledger
+    result: Optional[Result] = None
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The sender has received everything, and holds the new reference or model."""
+
+
+Message = Union[Sync, Describe, Introduce, Offer, Answer, Parcel, Receipt]
+M = TypeVar("M", bound=Message)
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Sync, Describe, Introduce, Offer, Answer, Parcel, Receipt)
+}
+
+
+def pack(message: Message) -> bytes:
+    return bytes(msgpack.packb([type(message).__name__, msgspec.to_builtins(message)]))
+
+
+def unpack(data: bytes) -> Message:
+    try:
+        kind, fields = msgpack.unpackb(data)
+        message: Message = msgspec.convert(fields, _KINDS[kind])
+    except (ValueError, TypeError, KeyError, msgpack.UnpackException, msgspec.ValidationError) as error:
+        raise PeerError(f"it sent a message that is not valid ({error!s:.100})") from None
+    return message
+
+
+def expect(kind: type[M], data: bytes) -> M:
+    message = unpack(data)
+    if not isinstance(message, kind):
+        raise PeerError(f"it sent {type(message).__name__} where {kind.__name__} belongs")
+    return message

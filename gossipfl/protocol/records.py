@@ -1,0 +1,89 @@
+"""What nodes say about themselves. The types carry the limits that are checked where a record enters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Dict, Optional, Tuple
+
+from msgspec import Meta
+from typing_extensions import Annotated
+
+MAX_TEXT = 128
+MAX_ADDRESSES = 16
+MAX_METRICS = 16
+MAX_COUNT = 2**53
+
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Measure = Annotated[float, Meta(ge=-1e300, le=1e300)]
+
+
+class State(str, Enum):
+    STARTING = "starting"  # has no model yet
+    WAITING = "waiting"  # has a model and has not begun to train
+    TRAINING = "training"
+    FINISHING = "finishing"  # has just ended its training and still mixes as an equal
+    FOLLOWING = "following"  # only copies from the others
+    FINISHED = "finished"
+    LEFT = "left"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Where a model came from. Only models of one lineage are averaged."""
+
+    generation: Count = 0
+    supplied: bool = False  # the first weights were the user's, not random
+    start: Id = ""
+
+
+@dataclass(frozen=True, order=True)
+class Result:
+    """A published final model. Of two in one lineage, the greater wins."""
+
+    work: Count
+    sha256: Id
+    epochs: Amount = 0  # the budget it was trained to; 0 if there was none
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process's row in the member table. Only that process writes it."""
+
+    id: Id
+    node: Text
+    counter: Count = 0
+    addresses: Annotated[Tuple[Text, ...], Meta(max_length=MAX_ADDRESSES)] = ()
+    port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    state: State = State.STARTING
+    fresh: bool = False  # started with --fresh a moment ago
+
+    layout: Id = ""  # a digest
+    lineage: Lineage = Lineage()
+    work: Count = 0  # samples that its model has been trained on, by anyone
+    apart: bool = True  # its model has not met another lately
+    result: Optional[Result] = None
+
+    data_id: Text = ""
+    samples: Count = 0
+    epochs: Amount = 0
+    weight: Amount = 0
+
+    trained: Count = 0  # by this process, in this lineage
+    speed: Amount = 0  # samples per second
+    step_seconds: Amount = 0
+    progress: Amount = 0
+    metrics: Annotated[Dict[Text, Measure], Meta(max_length=MAX_METRICS)] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> tuple[int, bool, int, str]:
+        """When two models cannot be averaged, that of the greater rank is kept."""
+        return self.lineage.generation, self.lineage.supplied, self.work, self.lineage.start
+
+    @property
+    def mixes(self) -> bool:
+        """Whether it is a link in the neighbour graph."""
+        return self.state in (State.TRAINING, State.FINISHING) and self.weight > 0

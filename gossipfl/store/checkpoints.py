@@ -1,0 +1,131 @@
+"""Checkpoints: numbered safetensors files, of which the last two are kept.
+
+Tensors are named `model/<name>` and `optimizer/<name>`. Everything else is JSON in the metadata. The newest
+is the one with the highest number, whatever the clock said.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable
+
+import msgspec
+import numpy as np
+
+from gossipfl.errors import UsageError
+from gossipfl.protocol.messages import Parcel
+from gossipfl.store.files import write_atomically
+from gossipfl.weights import tensor_bytes
+from gossipfl.weights.layout import Layout
+from gossipfl.weights.snapshot import OptimizerState, Snapshot
+from gossipfl.weights.tensor_bytes import Tensors
+
+FORMAT = 1
+_KEPT = 2
+_METADATA_KEY = "gossipfl_checkpoint"
+
+
+@dataclass(frozen=True)
+class Totals:
+    """This device's share of a run, summed over its restarts."""
+
+    samples_trained: int = 0
+    exchanges: int = 0
+    bytes_sent: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    layout: Layout
+    parcel: Parcel
+    totals: Totals
+    snapshot: Snapshot
+
+
+@dataclass(frozen=True)
+class _Record:
+    format: int
+    layout: Layout
+    parcel: Parcel
+    totals: Totals
+    optimizer: str
+    crc32: int
+
+
+def dump_checkpoint(checkpoint: Checkpoint) -> bytes:
+    snapshot = checkpoint.snapshot
+    tensors = {f"model/{name}": array for name, array in snapshot.tensors.items()}
+    tensors.update({f"optimizer/{name}": array for name, array in snapshot.optimizer.tensors.items()})
+    record = _Record(
+        FORMAT,
+        checkpoint.layout,
+        checkpoint.parcel,
+        checkpoint.totals,
+        snapshot.optimizer.outline,
+        _crc(tensors),
+    )
+    return tensor_bytes.dump(tensors, {_METADATA_KEY: msgspec.json.encode(record).decode()})
+
+
+def parse_checkpoint(data: bytes) -> Checkpoint:
+    """Raises UsageError for a newer format, which must be left alone, and ValueError for damage."""
+    try:
+        fields = json.loads(tensor_bytes.metadata(data)[_METADATA_KEY])
+        if fields["format"] > FORMAT:
+            raise UsageError(f"it has format {fields['format']}, from a newer gossipfl; upgrade to use it")
+        record = msgspec.convert(fields, _Record)
+    except (KeyError, TypeError, RecursionError, msgspec.ValidationError):
+        raise ValueError("its description is damaged") from None
+    tensors = tensor_bytes.load(data)
+    model, optimizer = (
+        {name[len(prefix) :]: array for name, array in tensors.items() if name.startswith(prefix)}
+        for prefix in ("model/", "optimizer/")
+    )
+    if _crc(tensors) != record.crc32 or not record.layout.fits(model):
+        raise ValueError("its tensors are damaged")
+    snapshot = Snapshot(model, OptimizerState(record.optimizer, optimizer))
+    return Checkpoint(record.layout, record.parcel, record.totals, snapshot)
+
+
+def _crc(tensors: Tensors) -> int:
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(np.ascontiguousarray(tensors[name]).reshape(-1).data, crc)
+    return crc
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Raises OSError, leaving the earlier checkpoints as they were."""
+        self._folder.mkdir(exist_ok=True)
+        earlier = self._numbered()
+        number = earlier[-1][0] + 1 if earlier else 1
+        write_atomically(self._folder / f"{number:06}.safetensors", dump_checkpoint(checkpoint))
+        for _, path in earlier[: 1 - _KEPT]:
+            path.unlink()
+
+    def newest(self, on_damage: Callable[[Path, str], None]) -> Checkpoint | None:
+        """The newest whole checkpoint. Damaged ones are reported and renamed, so that they are not pruned."""
+        for _, path in reversed(self._numbered()):
+            try:
+                return parse_checkpoint(path.read_bytes())
+            except OSError as error:
+                raise UsageError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
+            except UsageError as error:
+                raise UsageError(f"Cannot resume from {path}: {error}.") from None
+            except ValueError as error:
+                on_damage(path, str(error))
+                path.replace(path.with_suffix(".damaged"))
+        return None
+
+    def _numbered(self) -> list[tuple[int, Path]]:
+        paths = self._folder.glob("*.safetensors")
+        return sorted((int(path.stem), path) for path in paths if re.fullmatch("[0-9]+", path.stem))
