@@ -1,0 +1,1 @@
+"""Benchmarks. Each is one command, run from the repository root: `python -m benchmarks.NAME`."""

@@ -1,0 +1,49 @@
+"""What every contender of the exchange benchmark does around its own way of averaging."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Callable, Dict
+
+import numpy as np
+
+from benchmarks.workers.channel import Channel
+
+Weights = Dict[str, np.ndarray]
+
+TENSORS = 200
+WEIGHT_SPREAD = 0.05
+NOISE_SPREAD = 0.01
+
+
+@dataclass(frozen=True)
+class RoundsJob:
+    weights: int
+    codec: str = "none"  # hivemind's alone
+
+
+def make_weights(job: RoundsJob) -> Weights:
+    """The same on every host, like a model built from one seed."""
+    random = np.random.default_rng(0)
+    size = job.weights // TENSORS
+    return {f"layer{i}": WEIGHT_SPREAD * random.standard_normal(size, np.float32) for i in range(TENSORS)}
+
+
+def serve_rounds(channel: Channel, weights: Weights, average: Callable[[], None]) -> None:
+    """Obeys "perturb", "average" and "sample" until the benchmark ends the process."""
+    random = np.random.default_rng(1 + channel.rank)
+    channel.reply("ready")
+    while True:
+        order = channel.order()
+        if order == "perturb":
+            start = time.thread_time()
+            for tensor in weights.values():
+                tensor += NOISE_SPREAD * random.standard_normal(tensor.shape, np.float32)
+            channel.reply(time.thread_time() - start)
+        elif order == "average":
+            start = time.monotonic()
+            average()
+            channel.reply(time.monotonic() - start)
+        else:
+            channel.reply([float(value) for tensor in weights.values() for value in tensor[[0, -1]]])
