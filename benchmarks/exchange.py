@@ -65,6 +65,7 @@ def measure(contender: str, job: RoundsJob, mbit: float | None, rounds: int) -> 
             average(crew)
 
         times, gaps, noise_cpu = [], [], 0.0
+        logged_before = len(crew.workers[0].exchanges())
         bytes_before, cpu_before = crew.bytes_sent(), cpu_seconds(crew.hosts)
         for _ in range(rounds):
             noise_cpu += sum(crew.ask("perturb"))
@@ -73,10 +74,12 @@ def measure(contender: str, job: RoundsJob, mbit: float | None, rounds: int) -> 
             gaps.append(math.dist(*crew.ask("sample")) / gap)
         if median(gaps) > MAX_GAP_LEFT:
             raise WorkerError(f"{contender} did not average the weights; see {crew.workers[0].log}")
+        # gossipfl sets its own pace, and with a small model it fits in more exchanges than were awaited.
+        made = max(rounds, len(crew.workers[0].exchanges()) - logged_before)
         return Result(
             seconds=median(times),
-            cpu_seconds=(cpu_seconds(crew.hosts) - cpu_before - noise_cpu) / rounds,
-            wire_bytes=(crew.bytes_sent() - bytes_before) / rounds,
+            cpu_seconds=(cpu_seconds(crew.hosts) - cpu_before - noise_cpu) / made,
+            wire_bytes=(crew.bytes_sent() - bytes_before) / made,
             gap_left=median(gaps),
             added_peak_bytes=max(peak_bytes(pid) - before for pid, before in bare.items()),
             round_seconds=times,
@@ -124,9 +127,9 @@ def _print(title: str, results: dict[str, Result]) -> None:
 @click.option(
     "--codec",
     type=click.Choice(["uniform", "quantile", "blockwise"]),
-    default="uniform",
+    default="blockwise",
     show_default=True,
-    help="The codec of hivemind-8bit; the default is its fastest.",
+    help="The codec of hivemind-8bit; the default is as fast as any, and loses the least.",
 )
 def main(only: list[str], links: list[str], rounds: int, weights: int, codec: str) -> None:
     require_hosts()

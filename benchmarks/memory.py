@@ -4,7 +4,7 @@
 they fit on a few cores. Each process first trains alone, before importing gossipfl, which gives its bare
 peak. The fleet runs until every node has made `--exchanges` exchanges, and then finishes. The table
 gives how far the kernel's high-water mark of resident memory rose, in the worst node and the median
-one. Sixteen nodes need about 12 GB.
+one. Sixteen nodes may need 15 GB.
 
 "model": the exchange benchmark with 11 M and with 110 M weights in NumPy arrays, two nodes, unshaped.
 Figures that are linear in the model grow 10 times at most.

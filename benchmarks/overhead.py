@@ -49,6 +49,12 @@ class Result:
             for before, spell, after in zip(self.alone, self.gossiping, self.alone[1:])
         ]
 
+    def cpu_share(self) -> float:
+        """Less what the loop's own timekeeping takes, which the spells alone show."""
+        return mean(spell.cpu_share for spell in self.gossiping) - mean(
+            spell.cpu_share for spell in self.alone
+        )
+
 
 def _run_spell(crew: Crew, kind: str, warm_up: float, seconds: float) -> Spell:
     crew.replies()
@@ -89,7 +95,7 @@ def _row(model: str, result: Result) -> list[str]:
         f"{median(spell.samples_per_second for spell in result.gossiping):.0f}",
         f"{median(losses):.1%}",
         f"{min(losses):.1%} to {max(losses):.1%}",
-        f"{mean(spell.cpu_share for spell in result.gossiping):.1%}",
+        f"{result.cpu_share():.1%}",
         f"{max(spell.longest_step_seconds for spell in result.gossiping) * 1000:.1f}",
         f"{mean(spell.bytes_per_second for spell in result.gossiping) / 1e6:.2f}",
     ]

@@ -191,7 +191,7 @@ def main(
             single = singles[job]
             results[name]["single"].append(judge(single, single))
             for contender in contenders:
-                codec = "uniform" if contender == "hivemind-8bit" else "none"
+                codec = "blockwise" if contender == "hivemind-8bit" else "none"
                 curve = train(
                     contender, replace(job, codec=codec, cap_seconds=cap * single[-1].seconds), case.mbit
                 )

@@ -19,8 +19,9 @@ SUBNET = "10.77.0"
 MAX_HOSTS = 254
 # A shaped link holds this much traffic before it drops packets, as a switch's buffer does.
 QUEUE_MS = 50
-# The bucket must cover the kernel's timer tick, or the link stays below its rate.
-BURST_SECONDS = 0.005
+# The bucket must cover the kernel's timer tick, or the link stays below its rate. From about
+# 60 Mbit/s this also passes TCP's 64 kB batches whole; splitting them is charged to the sender's CPU time.
+BURST_SECONDS = 0.01
 MIN_BURST_BYTES = 8192
 KILL_DEADLINE_SECONDS = 10
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gossipfl
 from benchmarks.workers.channel import Channel
 from benchmarks.workers.rounds import RoundsJob, make_weights, serve_rounds
 
@@ -14,6 +13,9 @@ def main() -> None:
     channel = Channel()
     weights = make_weights(RoundsJob(**channel.job))
     channel.pause()
+
+    import gossipfl  # only now, so that its libraries count as its memory
+
     with gossipfl.join(
         weights,
         samples=SAMPLES,

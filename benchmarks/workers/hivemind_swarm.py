@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+import bitsandbytes.functional  # noqa: F401 - or the blockwise codec would import it during a timed round
 import hivemind
 from hivemind import compression
 
