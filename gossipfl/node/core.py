@@ -17,7 +17,7 @@ from gossipfl.node.transfers import Transfers
 from gossipfl.observe.metrics import append_row
 from gossipfl.protocol import finish, generations, messages
 from gossipfl.protocol.messages import Answer, Brief, Describe, Introduce, Offer, Sync
-from gossipfl.protocol.records import State
+from gossipfl.protocol.records import MAX_METRICS, State
 from gossipfl.store.checkpoints import Totals
 from gossipfl.store.folder import StateFolder
 
@@ -110,7 +110,7 @@ class Core:
     def record_metrics(self, metrics: dict[str, float]) -> None:
         context = self.context
         self._recorded_at = context.now()
-        context.fleet.update(metrics=metrics or context.fleet.me.metrics)
+        context.fleet.update(metrics=dict([*{**context.fleet.me.metrics, **metrics}.items()][:MAX_METRICS]))
         row = {**metrics, **vars(self.totals()), "progress": context.refresh().progress}
         try:
             append_row(self.folder.metrics, {**row, "peers": len(context.fleet.peers(context.now()))})

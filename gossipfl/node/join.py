@@ -60,7 +60,7 @@ def join(
         adapt(model, optimizer),
         samples=_checked("samples", samples, values.whole(0, MAX_COUNT // 2**12)),
         classes=class_names(classes),
-        data_id=None if data_id is None else hashlib.sha256(repr(str(data_id)).encode()).hexdigest()[:32],
+        data_id=None if data_id is None else data_name(data_id),
         epochs=None if epochs is None else _checked("epochs", epochs, values.amount()),
         supplied=bool(pretrained),
     )
@@ -153,6 +153,11 @@ def class_names(classes: Any) -> tuple[str, ...]:
             else sorted(classes, key=classes.__getitem__)
         )
     return tuple(map(str, classes))
+
+
+def data_name(data_id: object) -> str:
+    """Of fixed length, and telling peers nothing: it may be a path."""
+    return hashlib.sha256(str(data_id).encode(errors="replace")).hexdigest()[:32]
 
 
 def _checked(name: str, value: Any, read: Callable[[Any], Any]) -> Any:

@@ -21,7 +21,7 @@ from gossipfl.node.trainer import Trainer
 from gossipfl.observe.logs import Log
 from gossipfl.protocol import finish
 from gossipfl.protocol.messages import Brief
-from gossipfl.protocol.records import MAX_METRICS, MAX_TEXT
+from gossipfl.protocol.records import MAX_TEXT
 from gossipfl.store import keys
 from gossipfl.store.checkpoints import Totals
 from gossipfl.store.files import write_atomically
@@ -52,7 +52,9 @@ class Session:
         self.log = log
         self.trainer = Trainer()
         self.already_finished = False
-        self._key, self._key_is_new = fleet_key(options, make=True)
+        self._key, made = fleet_key(options, make=True)
+        self.new_key = self._key if made else None
+        self._brief = Brief()
         self._cleanup = contextlib.ExitStack()
         self.folder = StateFolder(options.project / options.name)
         self._cleanup.callback(self.folder.close)
@@ -73,7 +75,7 @@ class Session:
         """Joins the member table."""
 
         async def make() -> Host:
-            return Host(self.options, self._key, self.folder, brief or Brief(), self.trainer, self.log)
+            return Host(self.options, self._key, self.folder, brief or self._brief, self.trainer, self.log)
 
         self._introduce_key()
         self._thread = LoopThread(self.log)
@@ -84,10 +86,15 @@ class Session:
         self._context = host.core.context
         self._wait(host.start())
 
-    def settle(self, decide: Decide, accept: Callable[[Brief], Brief]) -> Brief:
-        """Agrees on a built-in task's classes and recipe. `accept` makes ours of them, or refuses."""
-        brief = self._core.introductions.brief = accept(self._wait(self._stages.settle(decide)))
-        return brief
+    def settle(self, decide: Decide) -> Brief:
+        """Agrees on a built-in task's classes and recipe."""
+        return self._wait(self._stages.settle(decide))
+
+    def offer(self, brief: Brief) -> None:
+        """Sets the settled classes and recipe that newcomers are told."""
+        self._brief = brief
+        if self._host:
+            self._core.introductions.brief = brief
 
     def enrol(self, enrolment: Enrolment) -> None:
         """Returns when training may begin, with the model resumed, or replaced by the fleet's."""
@@ -193,7 +200,7 @@ class Session:
                     self.trainer.serve(leaving)
 
     def _introduce_key(self) -> None:
-        if self._key_is_new:
+        if self.new_key:
             self.log.info(
                 "key made",
                 path=str(keys.default_key_file()),
@@ -225,5 +232,4 @@ async def _as_coroutine(function: Callable[..., T], *arguments: Any) -> T:
 
 def _shareable(metrics: Mapping[str, float]) -> dict[str, float]:
     """Peers would refuse our whole row over one figure that is not a number."""
-    sound = [(name[:MAX_TEXT], float(value)) for name, value in metrics.items() if abs(value) < 1e300]
-    return dict(sound[:MAX_METRICS])
+    return {str(name)[:MAX_TEXT]: float(value) for name, value in metrics.items() if abs(value) < 1e300}

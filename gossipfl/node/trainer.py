@@ -7,12 +7,13 @@ So a pending pull is always applied before the next snapshot is taken.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import statistics
 import threading
 import time
 from collections import deque
 from concurrent.futures import Future
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Iterator, TypeVar
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class Trainer:
         self.torn = False  # a job was interrupted, so the live model may be half one thing and half another
         self._steps = 0
         self._parked = False
+        self._away = False
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._wake = threading.Event()
         # Written by the node's thread only.
@@ -49,6 +51,16 @@ class Trainer:
         self._steps += 1
         if self._jobs:
             self._run_jobs()
+
+    @contextlib.contextmanager
+    def away(self) -> Iterator[None]:
+        """For a trainer that knows it will not step for a while: peers then hear "busy" at once."""
+        self._away = True
+        try:
+            self._run_jobs()
+            yield
+        finally:
+            self._away = False
 
     def serve(self, until: Future[T]) -> T:
         """Runs jobs as they come, for a trainer that has nothing to do but wait for `until`."""
@@ -107,7 +119,7 @@ class Trainer:
     def present(self, now: float) -> bool:
         """Whether a job would be run soon. It would not during validation, say."""
         when, steps = self._last_step
-        return self._parked or self._steps != steps or now - when < self.patience
+        return self._parked or (not self._away and (self._steps != steps or now - when < self.patience))
 
     def measure(self, now: float) -> None:
         steps, samples = self._steps, self.samples

@@ -55,6 +55,7 @@ class Brief:
     classes: Tuple[str, ...] = ()
     summary: str = ""
     recipe: str = ""
+    scaling: str = ""
     insists: bool = False  # its user chose the classes, the model or the input size
 
 

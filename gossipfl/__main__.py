@@ -1,0 +1,3 @@
+from gossipfl.cli.main import main
+
+main()

@@ -1,0 +1,41 @@
+"""Flags, made from the options' definitions."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence, TypeVar
+
+import click
+
+from gossipfl.node import settings
+from gossipfl.node.settings import Options
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+config_flag = click.option("--config", metavar="FILE", help="A TOML file with any of these options as keys.")
+
+
+def flags(kind: type[Options], only: Sequence[str] = ()) -> Callable[[F], F]:
+    """Values stay text here, so that a flag is read exactly as a variable or a configuration key is."""
+    defaults = kind()
+
+    def decorate(command: F) -> F:
+        for name, definition in reversed(settings.definitions(kind).items()):
+            if name == "key" or (only and name not in only):
+                continue
+            default = getattr(defaults, name)
+            shown = f"{default:g}" if isinstance(default, float) else default
+            form: dict[str, Any] = {"metavar": definition.metavar, "multiple": definition.repeatable}
+            command = click.option(
+                settings.flag(name),
+                help=definition.help
+                + (f"  [default: {shown}]" if default else " Repeatable." * definition.repeatable),
+                **(form if definition.metavar else {"is_flag": True}),
+            )(command)
+        return command
+
+    return decorate
+
+
+def resolve(kind: type[Options], parsed: dict[str, Any]) -> Options:
+    given = {name: value for name, value in parsed.items() if value not in ((), False)}
+    return settings.resolve(kind, given, flags=True)

@@ -1,0 +1,132 @@
+"""The commands. Each imports what it needs when it runs, so that the light ones start at once."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+import click
+
+from gossipfl.cli.flags import config_flag, flags, resolve
+from gossipfl.errors import GossipError, UsageError
+from gossipfl.node.options import NodeOptions, TaskOptions
+from gossipfl.node.settings import fleet_key
+from gossipfl.observe.logs import make_log, printable
+from gossipfl.store import keys
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="gossipfl", prog_name="gossipfl")
+def cli() -> None:
+    """Train one model on many devices, with no server. Try `gossipfl demo`."""
+
+
+@cli.command()
+@click.argument("task_file", metavar="[TASK.py]", required=False, type=Path)
+@flags(TaskOptions)
+@flags(NodeOptions)
+@config_flag
+def run(task_file: Path | None, **parsed: Any) -> None:
+    """Train with every node that holds the same key and name.
+
+    \b
+    gossipfl run --data ./images
+    gossipfl run --data readings.csv --label activity
+    gossipfl run task.py
+    """
+    node, task = resolve(NodeOptions, parsed), resolve(TaskOptions, parsed)
+    from gossipfl.cli.run_view import RunView
+    from gossipfl.tasks.run import run as run_task
+
+    with RunView(node) as view:
+        try:
+            run_task(task_file, node, task, make_log(node.log_level, node.log_format, view.write_log), view)
+        except GossipError as error:
+            if error.__cause__ and node.log_level == "debug":
+                traceback.print_exception(
+                    type(error.__cause__), error.__cause__, error.__cause__.__traceback__
+                )
+            raise
+
+
+@cli.command()
+def demo() -> None:
+    """Watch four nodes on this machine learn what none can alone."""
+    from gossipfl.cli.demo_view import show_demo
+
+    show_demo()
+
+
+@cli.command()
+@flags(NodeOptions, only=["key_file"])
+@config_flag
+def key(**parsed: Any) -> None:
+    """Print the fleet key, making one if there is none."""
+    options = resolve(NodeOptions, parsed)
+    found, _ = keys.read_or_make_key(options.key_file) if options.key_file else fleet_key(options, make=True)
+    click.echo(found.text)
+
+
+@cli.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@flags(NodeOptions, only=["name", "key_file", "interface", "peer", "no_mdns"])
+@config_flag
+def status(as_json: bool, **parsed: Any) -> None:
+    """Show the fleet, from any machine that holds the key."""
+    from gossipfl.cli.status_view import show_status
+
+    show_status(resolve(NodeOptions, parsed), as_json=as_json)
+
+
+@cli.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
+@click.option(
+    "--model", type=Path, metavar="PATH", help="A model file or its folder.  [default: PROJECT/NAME]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@flags(TaskOptions, only=["device"])
+@flags(NodeOptions, only=["name", "project"])
+@config_flag
+def predict(inputs: tuple[Path, ...], model: Path | None, as_json: bool, **parsed: Any) -> None:
+    """Classify images, folders of images, or the rows of tables.
+
+    \b
+    gossipfl predict photo.jpg
+    gossipfl predict rows.csv --model runs/default/model.safetensors
+    """
+    node, task = resolve(NodeOptions, parsed), resolve(TaskOptions, parsed)
+    from gossipfl.cli.predict_view import show_predictions
+
+    if model is None and len(inputs) > 1 and inputs[0].suffix == ".safetensors":
+        model, inputs = inputs[0], inputs[1:]
+    show_predictions(model or node.project / node.name, inputs, task.device, as_json=as_json)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        cli(args=sys.argv[1:] or ["--help"], prog_name="gossipfl", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        _fail(error.format_message(), 2)
+    except GossipError as error:
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("Interrupted. The same command resumes a run.", 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        sys.exit(1)
+
+
+def _interrupt(_signal: int, _frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo(f"gossipfl: {printable(message)}", err=True)
+    sys.exit(code)

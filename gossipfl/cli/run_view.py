@@ -1,0 +1,137 @@
+"""What `gossipfl run` shows: a few opening lines, a progress bar on a terminal, and a closing summary."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import sys
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from gossipfl.cli import words
+from gossipfl.node.options import NodeOptions
+from gossipfl.node.session import Outcome, Session
+from gossipfl.observe.logs import printable
+from gossipfl.tasks.run import Watcher
+from gossipfl.weights.layout import listing
+
+if TYPE_CHECKING:
+    from gossipfl.tasks.loop import Loop
+
+_FRAMES_PER_SECOND = 4
+_RATE_FRAMES = 30 * _FRAMES_PER_SECOND
+
+
+class RunView(Watcher):
+    def __init__(self, options: NodeOptions) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self._with_bar = sys.stderr.isatty() and options.log_format == "text"
+        self._live: Live | None = None
+        self._history: deque[tuple[float, float]] = deque(maxlen=_RATE_FRAMES)
+        self._builtin = False
+
+    def __enter__(self) -> RunView:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_bar()
+
+    def write_log(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # a closed terminal is no reason to stop the node
+            if self._live:
+                self._console.print(Text.from_ansi(line), soft_wrap=True)
+            else:
+                sys.stderr.write(f"{line}\n")
+                sys.stderr.flush()
+
+    def say(self, topic: str, text: str) -> None:
+        self._builtin |= topic == "Data"
+        with contextlib.suppress(OSError):
+            print(f"{topic:9}{printable(text)}", flush=True)
+
+    def opened(self, session: Session) -> None:
+        if session.new_key and sys.stdout.isatty():  # never into a file or a pipe, which may be a log
+            self.say("Key", "A new one was made. On every other device, run:")
+            self.say("", f"GOSSIPFL_KEY={session.new_key.text} gossipfl {shlex.join(sys.argv[1:])}")
+
+    def training(self, session: Session, loop: Loop) -> None:
+        if self._with_bar:
+            self._live = Live(
+                console=self._console,
+                get_renderable=lambda: self._bar(session, loop),
+                refresh_per_second=_FRAMES_PER_SECOND,
+                transient=True,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._live.start()
+
+    def finished(self, session: Session, outcome: Outcome) -> None:
+        self._stop_bar()
+        totals, folder = outcome.totals, session.folder
+        classes = f"{len(outcome.classes)} classes; " if outcome.classes else ""
+        self.say("", "")
+        self.say(
+            "Learned",
+            classes
+            + (
+                f"{words.scores(outcome.metrics)} on held-out data"
+                if outcome.metrics
+                else "not scored, as no data is held out"
+            ),
+        )
+        self.say(
+            "Work",
+            f"{totals.samples_trained:,} of the fleet's {outcome.fleet_samples_trained:,} samples in "
+            f"{words.duration(totals.seconds)}; {words.counted(totals.exchanges, 'exchange')}, "
+            f"{words.size(totals.bytes_sent)} sent",
+        )
+        if outcome.rollbacks:
+            self.say("Warning", f"Training diverged {words.counted(outcome.rollbacks, 'time')}. Lower --lr.")
+        shared = (
+            f"the same on {listing(outcome.agreed_with, quoted=False)}"
+            if outcome.agreed_with
+            else "only here"
+        )
+        self.say(
+            "Model", f"{folder.shown / folder.model.name} (sha256 {outcome.model_sha256[:12]}, {shared})"
+        )
+        if self._builtin:
+            self.say("Next", f"gossipfl predict INPUT --model {shlex.quote(str(folder.shown))}")
+
+    def _stop_bar(self) -> None:
+        live, self._live = self._live, None
+        if live:
+            live.stop()
+
+    def _bar(self, session: Session, loop: Loop) -> RenderableType:
+        progress, metrics = session.progress, loop.metrics
+        facts = [f"{progress:4.0%}", words.counted(len(session.peers), "peer")]
+        if "loss" in metrics:
+            facts.append(f"loss {metrics['loss']:.3f}")
+        if "accuracy" in metrics:
+            facts.append(f"accuracy {metrics['accuracy']:.1%}")
+        if session.done:
+            facts.append(
+                f"waiting for {printable(session.waiting_for)}" if session.waiting_for else "finishing"
+            )
+        else:
+            facts.append(self._time_left(progress))
+        row = Table.grid(padding=(0, 1))
+        row.add_row(ProgressBar(total=1, completed=progress, width=20), Text("  ".join(facts), no_wrap=True))
+        return row
+
+    def _time_left(self, progress: float) -> str:
+        if self._history and progress < self._history[-1][1]:  # new data has enlarged the budget
+            self._history.clear()
+        self._history.append((time.monotonic(), progress))
+        (then, earlier), (now, _) = self._history[0], self._history[-1]
+        if progress <= earlier or now - then < 1:
+            return ""
+        return f"{words.duration((1 - progress) * (now - then) / (progress - earlier))} left"

@@ -1,0 +1,185 @@
+"""A built-in task: data from --data, with the classes, inputs and model that the fleet agrees on."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from pathlib import Path
+from typing import Callable, Iterator, Sequence
+
+import msgspec
+import numpy as np
+import torch
+
+from gossipfl.errors import UsageError
+from gossipfl.node.options import TaskOptions
+from gossipfl.node.session import Session
+from gossipfl.protocol.messages import Brief
+from gossipfl.store.model_file import ModelFile
+from gossipfl.tasks import models
+from gossipfl.tasks.data import Data, Recipe, Scaling, Source, agree, union_classes
+from gossipfl.tasks.data.names import fold
+from gossipfl.tasks.loop import Task, default_optimizer
+from gossipfl.tasks.scores import Batch, score
+from gossipfl.weights.layout import listing
+from gossipfl.weights.tensor_bytes import Array, Tensors
+
+_EVALUATION_VALUES = 2**18  # per batch: many small inputs, or as few large ones as in training
+
+
+class BuiltinTask:
+    def __init__(self, source: Source, options: TaskOptions, start: ModelFile | None) -> None:
+        """Refuses bad options before any node starts. `start` holds weights that the user supplied."""
+        self._source = source
+        self._options = options
+        self._start = start
+        self._model_name = options.model.lower() if options.model and not start else None
+        if self._model_name:
+            models.check_model_name(self._model_name)
+        if start and not start.recipe:
+            raise UsageError(f"{options.model} is not from a built-in task. Load it in a task file instead.")
+        classes = options.classes or (start.classes if start else ())
+        if len(set(map(fold, classes))) < len(classes):
+            raise UsageError("--classes names a class twice.")
+        if classes and (unknown := _unknown(source.classes, classes)):
+            owner = "--classes" if options.classes else options.model
+            raise UsageError(f"{source.path} has classes that {owner} lacks: {listing(unknown)}.")
+        insists = bool(options.classes or options.model or options.imgsz)
+        self._ours = Brief(classes or source.classes, source.summary(), insists=insists)
+        self._decide([self._ours])
+
+    def prepare(self, session: Session, device: torch.device, say: Callable[[str, str], None]) -> Task:
+        options, source = self._options, self._source
+        say("Data", source.description)
+        stored = None if session.options.fresh else session.stored
+        if stored and stored.layout.recipe:
+            layout = stored.layout
+            brief = self._accept(
+                Brief(layout.classes, "", layout.recipe, _scaling_in(stored.snapshot.tensors))
+            )
+        elif self._start:
+            brief = Brief(self._ours.classes, "", self._start.recipe, _scaling_in(self._start.tensors))
+        else:
+            session.start(self._ours)
+            brief = self._accept(session.settle(self._decide))
+        session.offer(brief)
+
+        recipe = Recipe.from_json(brief.recipe)
+        data = source.load(recipe, brief.classes)
+        for note in source.notes:
+            session.log.warning("data", detail=note)
+        if len(brief.classes) < 2:
+            raise UsageError(
+                f"There is only one class, {listing(brief.classes)}. Name all classes with --classes, "
+                "or start the devices together with --wait-for."
+            )
+        torch.manual_seed(options.seed)
+        model = models.build_model(recipe, len(brief.classes), _parse_scaling(brief.scaling, recipe))
+        if self._start and not stored:
+            load_weights(model, self._start.tensors, Path(options.model or ""))
+        model.to(device)
+        size = sum(parameter.numel() for parameter in model.parameters())
+        say("Model", f"{recipe.model}, {size:,} weights, for the classes {listing(brief.classes)}")
+        return array_task(model, data, options, device, brief, supplied=self._start is not None)
+
+    def _decide(self, briefs: Sequence[Brief]) -> Brief:
+        recipe, scaling = agree(
+            [brief.summary for brief in briefs], model=self._model_name, imgsz=self._options.imgsz
+        )
+        spellings = {fold(name): name for name in reversed(union_classes(brief.classes for brief in briefs))}
+        classes = self._options.classes or union_classes([list(spellings.values())])
+        return Brief(classes, "", recipe.to_json(), msgspec.json.encode(scaling).decode() if scaling else "")
+
+    def _accept(self, fleet: Brief) -> Brief:
+        """The fleet's choices, except where our user has made others. Then the layouts will differ."""
+        options, recipe = self._options, Recipe.from_json(fleet.recipe)
+        classes = options.classes or fleet.classes
+        if recipe.kind == self._source.kind and (unknown := _unknown(self._source.classes, classes)):
+            wanted = shlex.quote(",".join([*classes, *unknown]))
+            raise UsageError(
+                f"{self._source.path} has classes that the fleet's model lacks: {listing(unknown)}. "
+                f"To add them, start every node with --fresh --classes {wanted:.300}"
+            )
+        if self._model_name not in (None, recipe.model) or options.imgsz not in (None, recipe.imgsz):
+            fleet = self._decide([self._ours])
+        return Brief(classes, "", fleet.recipe, fleet.scaling)
+
+
+def array_task(
+    model: torch.nn.Module,
+    data: Data,
+    options: TaskOptions,
+    device: torch.device,
+    brief: Brief,
+    *,
+    supplied: bool,
+) -> Task:
+    def batch(x: Array, y: Array, index: Array) -> Batch:
+        return (models.to_input(x[index], device),), torch.from_numpy(y[index]).to(device)
+
+    def batches() -> Iterator[Batch]:
+        rng = np.random.default_rng()  # unseeded, so that nodes with the same data shuffle differently
+        size, order = min(options.batch, len(data.train_y)), np.empty(0, np.int64)
+        while True:
+            if len(order) < size:  # batches run on across passes, so that none is left with a single sample
+                order = np.concatenate([order, rng.permutation(len(data.train_y))])
+            yield batch(data.train_x, data.train_y, order[:size])
+            order = order[size:]
+
+    def evaluate() -> dict[str, float]:
+        count = len(data.val_y)
+        size = max(
+            options.batch, _EVALUATION_VALUES // int(np.prod(Recipe.from_json(brief.recipe).input_shape))
+        )
+        indices = (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+        return score(model, (batch(data.val_x, data.val_y, index) for index in indices), loss)
+
+    loss = torch.nn.functional.cross_entropy
+    optimizer = default_optimizer(model, options.lr)
+    samples = len(data.train_y)
+    return Task(
+        model,
+        optimizer,
+        loss,
+        samples,
+        batches,
+        evaluate,
+        brief.classes,
+        brief.recipe,
+        data.data_id,
+        supplied,
+    )
+
+
+def load_weights(model: torch.nn.Module, tensors: Tensors, path: Path) -> None:
+    try:
+        model.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
+    except RuntimeError as error:
+        raise UsageError(
+            f"The weights in {path} do not fit the model: {' '.join(str(error).split()):.300}"
+        ) from None
+
+
+def _unknown(ours: Sequence[str], classes: Sequence[str]) -> list[str]:
+    known = set(map(fold, classes))
+    return [name for name in ours if fold(name) not in known]
+
+
+def _scaling_in(tensors: Tensors) -> str:
+    if "0.mean" not in tensors or "0.std" not in tensors:
+        return ""
+    return json.dumps({"mean": tensors["0.mean"].tolist(), "std": tensors["0.std"].tolist()})
+
+
+def _parse_scaling(text: str, recipe: Recipe) -> Scaling | None:
+    if not text:
+        return None
+    try:
+        mean, std = (tuple(map(float, json.loads(text)[key])) for key in ("mean", "std"))
+        if (len(mean),) == (len(std),) == recipe.input_shape:
+            return Scaling(mean, std)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        pass
+    raise UsageError(
+        "The fleet's feature scaling does not fit its columns. Install the same gossipfl on every node."
+    )

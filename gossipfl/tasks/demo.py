@@ -1,0 +1,161 @@
+"""The demo's story: four nodes that each see a few digits; one is killed and one comes late."""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable
+
+from gossipfl.errors import GossipError
+from gossipfl.store.keys import new_key
+from gossipfl.tasks.data.digits import write_digits
+from gossipfl.tasks.run import require_torch
+
+NODES = ("ash", "birch", "cedar", "damson")
+_VICTIM, _LATECOMER = 0, 3
+_LATECOMER_AT, _KILL_AT = 0.1, 0.3  # of the fleet's progress
+_DEADLINE_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class Row:
+    node: str
+    digits: tuple[str, ...]
+    story: str
+    alone: float
+    together: float
+    model_sha256: str
+
+
+def run_demo(tell: Callable[[str], None], show_progress: Callable[[float], None]) -> list[Row]:
+    with tempfile.TemporaryDirectory(prefix="gossipfl-demo-") as name:
+        folder = Path(name)
+        write_digits(folder / "digits")
+        fleet = _Processes(folder)
+        try:
+            tell(f"Starting {', '.join(NODES[:_LATECOMER])} on loopback. They are given no addresses.")
+            for index in range(_LATECOMER):
+                fleet.start(index, wait_for=_LATECOMER)
+            require_torch()
+            results = _direct(fleet, tell, show_progress)
+        finally:
+            fleet.stop()
+
+        tell("For comparison, each node now trains alone on its own digits, for as many epochs.")
+        from gossipfl.tasks.demo_node import train_alone
+
+        stories = {_VICTIM: "killed, restarted", _LATECOMER: "joined late"}
+        rows = []
+        for index, node in enumerate(NODES):
+            digits, alone = train_alone(folder, index)
+            result = results[index]
+            rows.append(
+                Row(node, digits, stories.get(index, ""), alone, result["accuracy"], result["sha256"])
+            )
+        return rows
+
+
+def _direct(
+    fleet: _Processes, tell: Callable[[str], None], show_progress: Callable[[float], None]
+) -> dict[int, dict[str, Any]]:
+    results: dict[int, dict[str, Any]] = {}
+    met = invited = killed = False
+    while len(results) < len(NODES):
+        index, event = fleet.next_event()
+        if event["event"] == "finished":
+            results[index] = event
+            continue
+        show_progress(event["progress"])
+        if event["event"] == "training" and (index == _LATECOMER or killed):
+            tell(f"{NODES[index]} has taken the fleet's model, and starts at {event['accuracy']:.0%}.")
+        elif not met:
+            met = True
+            tell("They have found each other by mDNS, and train.")
+        if not invited and event["progress"] >= _LATECOMER_AT:
+            invited = True
+            tell(f"Starting {NODES[_LATECOMER]}, late.")
+            fleet.start(_LATECOMER)
+        if not killed and event["progress"] >= _KILL_AT and event["peers"] >= len(NODES) - 1:
+            killed = True
+            tell(f"Killing {NODES[_VICTIM]} with SIGKILL, and starting it again. The others train on.")
+            fleet.kill(_VICTIM)
+            fleet.start(_VICTIM)
+    if not killed:
+        raise GossipError(f"This machine is too busy: the run ended before {NODES[_LATECOMER]} had started.")
+    return results
+
+
+class _Processes:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._running: dict[int, subprocess.Popen[str]] = {}
+        self._events: queue.Queue[tuple[int, subprocess.Popen[str], str]] = queue.Queue()
+        self._deadline = time.monotonic() + _DEADLINE_SECONDS
+        self._environment = {
+            name: value for name, value in os.environ.items() if not name.startswith("GOSSIPFL_")
+        }
+        self._environment.update(
+            GOSSIPFL_KEY=new_key().text, GOSSIPFL_NAME=f"demo-{secrets.token_hex(4)}", OMP_NUM_THREADS="1"
+        )
+
+    def start(self, index: int, wait_for: int = 1) -> None:
+        with self._log_file(index).open("a") as log:
+            process = self._running[index] = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "gossipfl.tasks.demo_node",
+                    str(self._folder),
+                    str(index),
+                    str(wait_for),
+                ],
+                env=self._environment,
+                cwd=self._folder,
+                stdin=subprocess.PIPE,  # a node ends when this closes, even if we are killed
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,
+            )
+        threading.Thread(target=self._read, args=(index, process), daemon=True).start()
+
+    def kill(self, index: int) -> None:
+        process = self._running.pop(index)
+        process.kill()
+        process.wait()
+
+    def stop(self) -> None:
+        for index in list(self._running):
+            self.kill(index)
+
+    def next_event(self) -> tuple[int, dict[str, Any]]:
+        while True:
+            try:
+                index, process, line = self._events.get(timeout=max(self._deadline - time.monotonic(), 0))
+            except queue.Empty:
+                raise GossipError(
+                    "The demo did not finish. A firewall may block multicast on loopback."
+                ) from None
+            if self._running.get(index) is not process:
+                continue
+            if not line:
+                last_words = self._log_file(index).read_text().strip().splitlines()[-1:]
+                raise GossipError(f"The node {NODES[index]} ended early. {' '.join(last_words)}")
+            return index, json.loads(line)
+
+    def _read(self, index: int, process: subprocess.Popen[str]) -> None:
+        for line in process.stdout or ():
+            self._events.put((index, process, line))
+        self._events.put((index, process, ""))
+
+    def _log_file(self, index: int) -> Path:
+        return self._folder / f"{NODES[index]}.log"

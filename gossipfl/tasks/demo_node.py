@@ -1,0 +1,98 @@
+"""One node of the demo: an ordinary run, slowed so that it can be watched. It reports in JSON lines."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gossipfl.net.interfaces import LOOPBACK
+from gossipfl.node.options import NodeOptions, TaskOptions
+from gossipfl.node.session import Outcome, Session
+from gossipfl.node.settings import resolve
+from gossipfl.observe.logs import make_log
+from gossipfl.protocol.messages import Brief
+from gossipfl.tasks.builtin import array_task
+from gossipfl.tasks.data import Shard, Split, agree, open_source
+from gossipfl.tasks.demo import NODES
+from gossipfl.tasks.loop import Loop
+from gossipfl.tasks.models import build_model
+from gossipfl.tasks.run import Watcher, run
+
+_STEP_SECONDS = 0.02
+_REPORT_SECONDS = 0.25
+
+
+def _task_options(folder: Path, index: int) -> TaskOptions:
+    shard = f"{index}/{len(NODES)}"
+    return TaskOptions(
+        folder / "digits",
+        model="mlp",
+        epochs=70,
+        batch=32,
+        lr=3e-3,
+        device="cpu",
+        shard=shard,
+        split="classes:4",
+    )
+
+
+def train_alone(folder: Path, index: int) -> tuple[tuple[str, ...], float]:
+    """The digits that a node sees, and the test accuracy that it reaches with no fleet."""
+    torch.set_num_threads(1)
+    options = _task_options(folder, index)
+    shard, split = Shard.parse(options.shard or ""), Split.parse(options.split or "")
+    source = open_source(folder / "digits", shard=shard, split=split, seed=options.seed)
+    recipe, _ = agree([source.summary()], model=options.model, imgsz=None)
+    data, brief = source.load(recipe, source.classes), Brief(source.classes, recipe=recipe.to_json())
+    model = build_model(recipe, len(source.classes))
+    loop = Loop(array_task(model, data, options, torch.device("cpu"), brief, supplied=False))
+    trained, budget = 0, options.epochs * len(data.train_y)
+    while trained < budget:
+        trained += loop.step(trained / budget)[0]
+    return tuple(source.classes[label] for label in np.unique(data.train_y)), loop.evaluate()["accuracy"]
+
+
+class _Reporter(Watcher):
+    def training(self, session: Session, loop: Loop) -> None:
+        self._session = session
+        self._stepped_at = self._reported_at = time.monotonic()
+        self._report("training", **loop.evaluate())
+
+    def stepped(self) -> None:
+        time.sleep(max(self._stepped_at + _STEP_SECONDS - time.monotonic(), 0))
+        self._stepped_at = time.monotonic()
+        if self._stepped_at - self._reported_at > _REPORT_SECONDS:
+            self._reported_at = self._stepped_at
+            self._report("progress")
+
+    def finished(self, session: Session, outcome: Outcome) -> None:
+        self._report("finished", sha256=outcome.model_sha256, **outcome.metrics)
+
+    def _report(self, event: str, **fields: Any) -> None:
+        state = {"event": event, "progress": self._session.progress, "peers": len(self._session.peers)}
+        print(json.dumps({**state, **fields}), flush=True)
+
+
+def _end_with_parent() -> None:
+    sys.stdin.read()
+    os._exit(1)
+
+
+def main(folder: Path, index: int, wait_for: int) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    name = NODES[index]
+    given = {"node": name, "project": folder / name, "interface": LOOPBACK, "port": 0, "wait_for": wait_for}
+    node = resolve(NodeOptions, {**given, "stay": True})
+    run(None, node, _task_options(folder, index), make_log("info", "text"), _Reporter())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

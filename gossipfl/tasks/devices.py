@@ -1,0 +1,43 @@
+"""Choosing where to train."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from gossipfl.errors import UsageError
+
+
+def choose_device(wanted: str | None) -> torch.device:
+    """CUDA where there is one, by default. A device that was asked for is never swapped for another."""
+    name = (wanted or ("cuda" if torch.cuda.is_available() else "cpu")).strip().lower()
+    match = re.fullmatch(r"cuda|gpu|(?:cuda:)?([0-9]{1,3})", name)
+    if name == "cpu" or (
+        name == "mps" and hasattr(torch.backends, "mps") and torch.backends.mps.is_available()
+    ):
+        return torch.device(name)
+    if not match:
+        raise UsageError(f'--device must be cpu, cuda or cuda:N, not "{wanted}".')
+    if not torch.cuda.is_available():
+        raise UsageError(f"--device {wanted} cannot be used: {_why_no_cuda()}.")
+    index = int(match[1] or 0)
+    if index >= torch.cuda.device_count():
+        raise UsageError(
+            f"--device {wanted} cannot be used: the GPUs are 0 to {torch.cuda.device_count() - 1}."
+        )
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    if device.type == "cpu" and not torch.cuda.is_available():
+        return f"cpu ({_why_no_cuda()})"
+    return str(device)
+
+
+def _why_no_cuda() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    return f"torch {torch.__version__} finds no GPU or no NVIDIA driver"

@@ -1,0 +1,113 @@
+"""The training loop of `gossipfl run`, for built-in tasks and task files alike."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Mapping
+
+import torch
+
+from gossipfl.errors import GossipError
+from gossipfl.node.session import Session
+from gossipfl.tasks.scores import Batch, Loss
+
+DEFAULT_LR = 2e-3
+_WARM_UP_STEPS = 20  # of this process: Adam's first steps are full-sized, and would shake a trained model
+_EVALUATIONS = 10  # in a run, at most
+_EVALUATION_SHARE = 0.1  # of the time, at most
+_REPORT_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Task:
+    model: torch.nn.Module
+    optimizer: Any
+    loss: Loss
+    samples: int
+    batches: Callable[[], Iterator[Batch]]  # endless, shuffled, on the device
+    evaluate: Callable[[], Mapping[str, float]]
+    classes: tuple[str, ...] = ()
+    recipe: str = ""
+    data_id: str | None = None
+    supplied: bool = False
+
+
+def default_optimizer(model: torch.nn.Module, lr: float | None) -> torch.optim.Optimizer:
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr or DEFAULT_LR)
+
+
+def rate(progress: float, steps: int) -> float:
+    """The learning rate over its peak."""
+    return min((steps + 1) / _WARM_UP_STEPS, 1.0) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Loop:
+    def __init__(self, task: Task) -> None:
+        self.metrics: dict[str, float] = {}  # the latest loss and scores
+        self._task = task
+        self._batches = task.batches()
+        self._peaks = [group["lr"] for group in task.optimizer.param_groups]
+        self._steps = 0
+
+    def step(self, progress: float) -> tuple[int, torch.Tensor]:
+        """Returns the batch's size and loss."""
+        task, factor = self._task, rate(progress, self._steps)
+        for group, peak in zip(task.optimizer.param_groups, self._peaks):
+            group["lr"] = peak * factor
+        try:
+            inputs, target = next(self._batches)
+            task.optimizer.zero_grad(set_to_none=True)
+            loss = task.loss(task.model(*inputs), target)
+            loss.backward()
+            task.optimizer.step()
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, MemoryError) or any(
+                s in str(error) for s in ("out of memory", "allocate memory")
+            ):
+                raise GossipError(
+                    "Out of memory in a training step. Lower --batch, and the run resumes where it was; "
+                    "or start anew with a lower --imgsz or a smaller --model."
+                ) from None
+            raise
+        self._steps += 1
+        return len(target), loss.detach()
+
+    def evaluate(self) -> dict[str, float]:
+        model = self._task.model
+        modes = [(module, module.training) for module in model.modules()]  # some may be frozen on purpose
+        model.eval()
+        try:
+            with torch.no_grad():
+                scores = {name: float(value) for name, value in self._task.evaluate().items()}
+        finally:
+            for module, mode in modes:
+                module.training = mode
+        self.metrics = {**self.metrics, **scores}
+        return scores
+
+    def train(self, session: Session, after_step: Callable[[], object]) -> None:
+        """Until the fleet's budget is spent."""
+        # A node that enters a run in progress shows at once what it has been given.
+        due_progress, due_time = 0.0 if session.progress > 0.01 else 1 / _EVALUATIONS, 0.0
+        losses: list[torch.Tensor] = []
+        reported = time.monotonic() - _REPORT_SECONDS / 2
+        while not session.done:
+            progress, now = session.progress, time.monotonic()
+            if progress >= due_progress and now >= due_time:
+                with session.trainer.away():
+                    scores = self.evaluate()
+                session.record(self.metrics)
+                session.log.info("evaluated", progress=progress, **scores, peers=len(session.peers))
+                due_progress = (math.floor(progress * _EVALUATIONS) + 1) / _EVALUATIONS
+                due_time = now + (time.monotonic() - now) / _EVALUATION_SHARE
+            samples, loss = self.step(progress)
+            session.trainer.step(samples)
+            losses.append(loss)
+            if now - reported >= _REPORT_SECONDS or session.done:
+                # Read only now and then: each read makes the CPU wait for the GPU.
+                self.metrics = {**self.metrics, "loss": float(torch.stack(losses).float().mean())}
+                session.record({"loss": self.metrics["loss"]})
+                losses, reported = [], now
+            after_step()
