@@ -124,7 +124,7 @@ def start_crew(
                     [*PRIVATE_SHARED_MEMORY, python, "-m", f"benchmarks.workers.{worker}", json.dumps(brief)],
                     cpu=cores[rank] if pinned else None,
                     cwd=ROOT,
-                    env={**environment, "TMPDIR": state},
+                    env={**environment, "TMPDIR": state, "GOSSIPFL_NODE": f"node-{rank}"},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log_file,
