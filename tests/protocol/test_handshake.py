@@ -1,0 +1,92 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+
+from gossipfl.protocol.generations import fresh_generation
+from gossipfl.protocol.handshake import Action, common_reference, dialler_share, plan
+from gossipfl.protocol.records import Lineage, Result, State
+from tests.protocol.helpers import OTHER, row, rows
+
+TAKE, MIX, NOTHING = Action.TAKE, Action.MIX, Action.NOTHING
+MIRROR = {TAKE: Action.GIVE, Action.GIVE: TAKE, MIX: MIX, NOTHING: NOTHING}
+FINISHED = {"state": State.FINISHED, "work": 500, "result": Result(500, "0a")}
+
+
+@settings(max_examples=300)
+@given(rows, rows)
+def test_both_sides_reach_the_same_decision_and_never_average_different_starts(a, b):
+    decision = plan(a, b)
+    assert plan(b, a).action is MIRROR[decision.action]
+    assert bool(decision.reason) == (decision.action is TAKE)
+    if decision.action is MIX:
+        assert (a.layout, a.lineage, a.result, b.result) == (b.layout, b.lineage, None, None)
+        assert dialler_share(a, b) + dialler_share(b, a) == pytest.approx(1)
+
+
+CASES = {
+    "equals mix": ({}, {}, MIX, ""),
+    "another layout": ({}, {"layout": "2b", "work": 900}, NOTHING, ""),
+    "no models yet": ({"layout": ""}, {"layout": ""}, NOTHING, ""),
+    "a node that left": ({}, {"state": State.LEFT, "work": 900}, NOTHING, ""),
+    "the start id breaks a tie": ({}, {"lineage": OTHER}, TAKE, "random starts"),
+    "work beats the start id": ({"lineage": OTHER}, {"work": 1}, TAKE, "random starts"),
+    "supplied weights beat work": ({"work": 900}, {"lineage": Lineage(0, True, "01")}, TAKE, "supplied"),
+    "a generation beats all": (
+        {"work": 900, "lineage": Lineage(0, True, "ff")},
+        {"lineage": Lineage(1, False, "01")},
+        TAKE,
+        "newer generation",
+    ),
+    "a newcomer of the same seed": ({"state": State.WAITING}, {"work": 50}, TAKE, "far behind"),
+    "back after a long absence": ({"work": 100}, {"work": 9000}, TAKE, "far behind"),
+    "a healed partition": ({"work": 7000}, {"work": 9000}, MIX, ""),
+    "a slow node that keeps mixing": ({"work": 100, "apart": False}, {"work": 9000}, MIX, ""),
+    "the first few steps": ({"work": 1}, {"work": 64}, MIX, ""),
+    "a follower": ({"state": State.FOLLOWING}, {}, MIX, ""),
+    "two followers": ({"state": State.FOLLOWING}, {"state": State.FOLLOWING}, NOTHING, ""),
+    "one that has not begun": ({"state": State.WAITING}, {}, NOTHING, ""),
+    "the result spreads": ({"work": 900}, FINISHED, TAKE, "final model"),
+    "the greater result": (FINISHED, {**FINISHED, "result": Result(500, "0b")}, TAKE, "final model"),
+    "the same result": (FINISHED, FINISHED, NOTHING, ""),
+    "a result is not given up for a draft": (FINISHED, {"lineage": OTHER, "work": 900}, NOTHING, ""),
+}
+
+
+@pytest.mark.parametrize(("ours", "theirs", "action", "reason"), CASES.values(), ids=list(CASES))
+def test_the_joining_rules(ours, theirs, action, reason):
+    decision = plan(row("a", **ours), row("b", **theirs))
+    assert decision.action is action
+    assert reason in decision.reason
+
+
+def test_the_lighter_node_moves_further_and_a_follower_all_the_way():
+    light, heavy, follower = row("a"), row("b", weight=300.0), row("c", state=State.FOLLOWING)
+    assert (dialler_share(light, heavy), dialler_share(heavy, light)) == (0.75, 0.25)
+    assert (dialler_share(follower, light), dialler_share(light, follower)) == (1, 0)
+
+
+def test_the_newest_reference_in_common_is_used():
+    assert common_reference(("2", "1"), ("2", "1")) == "2"
+    assert common_reference(("3", "1"), ("2", "1")) == "1"
+    assert common_reference(("3",), ()) is None
+
+
+def begun(id, generation, fresh=True):
+    return row(id, lineage=Lineage(generation, False, id), fresh=fresh)
+
+
+def test_a_fresh_start_outranks_every_old_generation():
+    assert fresh_generation(begun("a", 1), [begun("b", 4, fresh=False), begun("c", 1, fresh=False)]) == 5
+    assert fresh_generation(begun("a", 7), [begun("b", 4, fresh=False)]) == 7
+    assert fresh_generation(begun("a", 1), []) == 1
+
+
+def test_nodes_started_fresh_together_do_not_outbid_each_other():
+    a, b = begun("a", 2), begun("b", 2)
+    assert fresh_generation(a, [b]) == fresh_generation(b, [a]) == 2
+
+
+def test_an_old_node_that_took_a_fresh_model_is_not_outbid_again():
+    a, b = begun("a", 2), begun("b", 2)
+    assert fresh_generation(a, [b, replace(b, id="c", fresh=False), replace(a, id="d", fresh=False)]) == 2

@@ -1,0 +1,129 @@
+import math
+
+import msgpack
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gossipfl.errors import PeerError
+from gossipfl.protocol.messages import (
+    Answer,
+    Brief,
+    Describe,
+    Introduce,
+    Offer,
+    Parcel,
+    Receipt,
+    Sighting,
+    Sync,
+    expect,
+    pack,
+    unpack,
+)
+from gossipfl.protocol.progress import Ledger
+from gossipfl.protocol.records import MAX_ADDRESSES, MAX_COUNT, MAX_TEXT, Result
+from tests.protocol.helpers import OURS, row, rows
+from tests.weights.helpers import layout_of
+
+
+def one_of_each(member):
+    ledger = Ledger({"a1": ("photos", 7)}, {"photos": 100})
+    return [
+        Sync((Sighting(member, 1.5),), ledger),
+        Sync(),
+        Describe(member, layout_of({"w": (2, 3)}, {"v": ()}, classes=("é", "b"))),
+        Introduce(member, Brief(("a", "b"), "summary", "{}", insists=True)),
+        Offer(member, ("01", "02"), "03"),
+        Answer(member, busy=True),
+        Parcel(OURS, 7, ledger, Result(7, "ab", 2.0)),
+        Receipt(),
+    ]
+
+
+packed = st.sampled_from([pack(message) for message in one_of_each(row("a"))])
+leaves = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary()
+anything = leaves | st.lists(leaves, max_size=2) | st.dictionaries(st.text(max_size=2), leaves, max_size=2)
+
+
+def refused_or_fit_to_pass_on(data):
+    try:
+        message = unpack(data)
+    except PeerError:
+        return
+    assert unpack(pack(message)) == message
+
+
+@given(rows)
+def test_every_message_comes_back_equal(member):
+    for message in one_of_each(member):
+        assert expect(type(message), pack(message)) == message
+
+
+@given(st.binary())
+def test_arbitrary_bytes_raise_only_peer_errors(data):
+    refused_or_fit_to_pass_on(data)
+
+
+@settings(max_examples=200)
+@given(packed, st.integers(0, 500), st.integers(0, 3), st.binary(max_size=3))
+def test_mutated_bytes_raise_only_peer_errors(data, at, removed, inserted):
+    at %= len(data)
+    refused_or_fit_to_pass_on(data[:at] + inserted + data[at + removed :])
+
+
+def places(tree):
+    for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield tree, key
+        if isinstance(child, (dict, list)):
+            yield from places(child)
+
+
+@settings(max_examples=200)
+@given(packed, st.integers(0, 500), anything)
+def test_any_value_in_any_field_raises_only_peer_errors(data, at, value):
+    tree = msgpack.unpackb(data)
+    found = list(places(tree))
+    parent, key = found[at % len(found)]
+    parent[key] = value
+    refused_or_fit_to_pass_on(msgpack.packb(tree))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", b"\x92\xa4Sync\xd6\xff\0\0\0\0", b"\x92\xa3Bye\x80"],
+    ids=["deep", "long", "extension", "unknown kind"],
+)
+def test_odd_structures_are_refused(data):
+    with pytest.raises(PeerError, match="not valid"):
+        unpack(data)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"id": "../x"},
+        {"id": "ab\n"},
+        {"node": "n" * (MAX_TEXT + 1)},
+        {"addresses": ("127.0.0.1",) * (MAX_ADDRESSES + 1)},
+        {"port": 65536},
+        {"work": -1},
+        {"work": MAX_COUNT + 1},
+        {"weight": math.nan},
+        {"speed": math.inf},
+        {"metrics": {"loss": math.nan}},
+    ],
+)
+def test_a_row_out_of_bounds_is_refused(changes):
+    with pytest.raises(PeerError, match=next(iter(changes))):
+        unpack(pack(Answer(row(**{"id": "a", **changes}))))
+
+
+def test_fields_added_by_a_later_release_are_ignored():
+    kind, fields = msgpack.unpackb(pack(Answer(row("a"))))
+    fields["later"] = fields["member"]["later"] = 1
+    assert unpack(msgpack.packb([kind, fields])) == Answer(row("a"))
+
+
+def test_a_message_out_of_turn_is_named():
+    with pytest.raises(PeerError, match="Receipt where Answer belongs"):
+        expect(Answer, pack(Receipt()))
