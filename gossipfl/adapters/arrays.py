@@ -6,6 +6,7 @@ from typing import Mapping
 
 import numpy as np
 
+from gossipfl.adapters.base import check_shape
 from gossipfl.errors import UsageError
 from gossipfl.weights.layout import Role, TensorSpec
 from gossipfl.weights.mixing import Pull
@@ -45,22 +46,24 @@ class ArraysAdapter:
     def read_into(self, packing: Packing, flat: Array) -> None:
         with np.errstate(over="ignore"):  # an overflow becomes infinity, which the guard then reports
             for slot in packing.slots:
-                slot.view(flat)[...] = self._arrays[slot.spec.name]
+                slot.view(flat)[...] = self._live(slot.spec)
 
     def apply(self, packing: Packing, pull: Pull) -> None:
         for slot in packing.slots:
-            array = self._writable(slot.spec.name)
+            array = self._live(slot.spec)
             array += slot.view(pull.flat)
 
     def tensors(self) -> Tensors:
-        arrays = {spec.name: np.asarray(self._arrays[spec.name]) for spec in self.specs}
+        arrays = {spec.name: self._live(spec) for spec in self.specs}
+        # A type given by its name has the native byte order, which is the one that files are read in.
         return {
-            name: np.array(a, np.float32 if a.dtype == np.float16 else a.dtype) for name, a in arrays.items()
+            name: np.array(array, "float32" if array.dtype.name == "float16" else array.dtype.name)
+            for name, array in arrays.items()
         }
 
     def load(self, tensors: Tensors) -> None:
         for spec in self.specs:
-            self._writable(spec.name)[...] = tensors[spec.name]
+            self._live(spec)[...] = tensors[spec.name]
 
     def optimizer_state(self) -> OptimizerState:
         return OptimizerState()
@@ -69,8 +72,9 @@ class ArraysAdapter:
         if state.outline:
             raise ValueError("this node has no optimizer")
 
-    def _writable(self, name: str) -> Array:
-        array = self._arrays[name]
+    def _live(self, spec: TensorSpec) -> Array:
+        array = self._arrays[spec.name]
+        check_shape(spec, np.shape(array))
         if isinstance(array, np.generic):  # arithmetic on a 0-dimensional array gives an immutable scalar
-            array = self._arrays[name] = np.array(array)  # type: ignore[index]
+            array = self._arrays[spec.name] = np.array(array)  # type: ignore[index]
         return array

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Mapping, Protocol
+from typing import Any, Mapping, Protocol, Sequence
 
 from gossipfl.errors import UsageError
 from gossipfl.weights.layout import TensorSpec
@@ -34,6 +34,14 @@ class Adapter(Protocol):
 
     def load_optimizer(self, state: OptimizerState) -> None:
         """Raises ValueError if the state belongs to another kind of optimizer."""
+
+
+def check_shape(spec: TensorSpec, shape: Sequence[int]) -> None:
+    if tuple(shape) != spec.shape:
+        raise UsageError(
+            f'"{spec.name}" had the shape {list(spec.shape)} at the start and now has {list(shape)}. '
+            "Give it its final shape before joining, or keep it out of the model's state."
+        )
 
 
 def adapt(model: Any, optimizer: Any) -> Adapter:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gossipfl.adapters.base import check_shape
 from gossipfl.adapters.torch_optimizer import Optimizers, from_array, to_array
 from gossipfl.errors import UsageError
 from gossipfl.weights import guards
@@ -54,14 +55,17 @@ class TorchAdapter:
                 tensor.add_(incoming)
             else:
                 # Adding a pull could make a variance negative if it has shrunk since the snapshot.
-                tensor.copy_(torch.lerp(tensor.float(), incoming, pull.share))
+                mixed = torch.lerp(tensor.float(), incoming, pull.share)
+                if tensor.dtype == torch.float64:  # a constant must not be rounded to float32
+                    mixed = torch.where(mixed == tensor.float(), tensor, mixed.double())
+                _overwrite(tensor, mixed)
 
     def tensors(self) -> Tensors:
         return {name: to_array(tensor) for name, tensor in self._live().items()}
 
     def load(self, tensors: Tensors) -> None:
         for name, tensor in self._live().items():
-            tensor.copy_(from_array(tensors[name]))
+            _overwrite(tensor, from_array(tensors[name]))
 
     def optimizer_state(self) -> OptimizerState:
         return self._optimizers.state()
@@ -72,7 +76,10 @@ class TorchAdapter:
     def _live(self) -> dict[str, torch.Tensor]:
         # Looked up anew each time: `.to()` and some layers replace their buffers with new tensors.
         state = self._model.state_dict(keep_vars=True)
-        return {name: _real(state[key]) for name, key in self._keys.items()}
+        live = {name: _real(state[key]) for name, key in self._keys.items()}
+        for spec in self.specs:
+            check_shape(spec, live[spec.name].shape)
+        return live
 
 
 def plain_names(model: torch.nn.Module) -> dict[str, str]:
@@ -107,6 +114,14 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, outside autograd, with complex numbers as pairs."""
     data = tensor.data
     return torch.view_as_real(data) if data.is_complex() else data
+
+
+def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    # A buffer made by `expand` repeats its memory along a dimension, and torch refuses to write to that.
+    for dim, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[dim] > 1:
+            tensor, values = tensor.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    tensor.copy_(values)
 
 
 def _role(tensor: torch.Tensor) -> Role:

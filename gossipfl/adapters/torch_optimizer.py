@@ -42,7 +42,11 @@ class Optimizers:
             return OptimizerState()
         tensors: Tensors = {}
         outline = [
-            {"kind": _kind(optimizer), "state": _outline(optimizer.state_dict()["state"], tensors)}
+            {
+                "kind": _kind(optimizer),
+                "form": _form(optimizer),
+                "state": _outline(optimizer.state_dict()["state"], tensors),
+            }
             for optimizer in self._optimizers
         ]
         return OptimizerState(json.dumps(outline), tensors)
@@ -56,17 +60,41 @@ class Optimizers:
             raise ValueError(
                 f"it is for {' and '.join(saved)}, and this node has {' and '.join(ours) or 'none'}"
             )
+        if [entry["form"] for entry in outline] != [_form(each) for each in self._optimizers]:
+            raise ValueError(f"it is for {' and '.join(saved)}, but other tensors or other settings")
         for optimizer, entry in zip(self._optimizers, outline):
             groups = optimizer.param_groups
             optimizer.load_state_dict(
                 {**optimizer.state_dict(), "state": _rebuild(entry["state"], state.tensors)}
             )
             optimizer.param_groups = groups  # loading makes copies, and the program may hold the originals
+            _match_memory_formats(optimizer)
 
 
 def _kind(optimizer: Any) -> str:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     return f"{type(optimizer).__name__} of {count} tensors"
+
+
+def _form(optimizer: Any) -> list[Any]:
+    """Each tensor's shape and the settings that add to its state. torch checks neither until it steps."""
+    switches = ("centered", "momentum") if isinstance(optimizer, torch.optim.RMSprop) else ("amsgrad",)
+    return [
+        [list(parameter.shape), [name for name in switches if group.get(name)]]
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    ]
+
+
+def _match_memory_formats(optimizer: Any) -> None:
+    """Fused optimizers walk a parameter and its state as raw memory, so both need one memory format."""
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        if isinstance(parameter, torch.Tensor) and not parameter.is_contiguous():
+            for name, value in state.items():
+                if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
+                    state[name] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(
+                        value
+                    )
 
 
 def _outline(value: Any, tensors: Tensors) -> Any:
