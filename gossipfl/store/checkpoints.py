@@ -1,7 +1,7 @@
 """Checkpoints: numbered safetensors files, of which the last two are kept.
 
-Tensors are named `model/<name>` and `optimizer/<name>`. Everything else is JSON in the metadata. The newest
-is the one with the highest number, whatever the clock said.
+Tensors are named `model/<name>` and `optimizer/<name>`. Everything else is JSON in the metadata. Both have a
+checksum. The newest is the one with the highest number, whatever the clock said.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from gossipfl.weights.tensor_bytes import Tensors
 FORMAT = 1
 _KEPT = 2
 _METADATA_KEY = "gossipfl_checkpoint"
+_CHECKSUM_KEY = "gossipfl_checkpoint_crc32"  # of the JSON; a later format keeps its meaning or drops the key
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,19 @@ def dump_checkpoint(checkpoint: Checkpoint) -> bytes:
         snapshot.optimizer.outline,
         _crc(tensors),
     )
-    return tensor_bytes.dump(tensors, {_METADATA_KEY: msgspec.json.encode(record).decode()})
+    text = msgspec.json.encode(record)
+    return tensor_bytes.dump(tensors, {_METADATA_KEY: text.decode(), _CHECKSUM_KEY: str(zlib.crc32(text))})
 
 
 def parse_checkpoint(data: bytes) -> Checkpoint:
     """Raises UsageError for a newer format, which must be left alone, and ValueError for damage."""
     try:
-        fields = json.loads(tensor_bytes.metadata(data)[_METADATA_KEY])
+        metadata = tensor_bytes.metadata(data)
+        text = metadata[_METADATA_KEY]
+        # Checked first, so that a flipped bit cannot pass for a newer format and block every start.
+        if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != str(zlib.crc32(text.encode())):
+            raise ValueError("its description is damaged")
+        fields = json.loads(text)
         if fields["format"] > FORMAT:
             raise UsageError(f"it has format {fields['format']}, from a newer gossipfl; upgrade to use it")
         record = msgspec.convert(fields, _Record)
@@ -95,7 +102,9 @@ def parse_checkpoint(data: bytes) -> Checkpoint:
 def _crc(tensors: Tensors) -> int:
     crc = 0
     for name in sorted(tensors):
-        crc = zlib.crc32(np.ascontiguousarray(tensors[name]).reshape(-1).data, crc)
+        array = tensors[name]
+        crc = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
+        crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).data, crc)
     return crc
 
 

@@ -91,8 +91,9 @@ class StateFolder:
         path = self.path / "folder.json"
         try:
             fields = json.loads(path.read_bytes())
-            version, data_id = int(fields["format"]), str(fields.get("data_id"))[:32]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            version = int(fields["format"])
+            data_id = str(fields["data_id"])[:32] if version <= FORMAT else ""
+        except (FileNotFoundError, ValueError, KeyError, TypeError, OverflowError):
             version, data_id = FORMAT, secrets.token_hex(8)
             write_atomically(path, json.dumps({"format": version, "data_id": data_id}).encode())
         if version > FORMAT:

@@ -57,8 +57,11 @@ def read_key(path: Path) -> Key:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES)
     except OSError as error:
+        if re.search(f"{_PREFIX}[a-z0-9]{{16}}", str(path).lower()):
+            raise UsageError("The key file's name is itself a key. Put it in GOSSIPFL_KEY instead.") from None
         raise UsageError(f"Cannot read the key file {path}: {error.strerror}.") from None
-    return parse_key(decode_text(data), str(path))
+    lines = (line for line in decode_text(data).splitlines() if not line.lstrip().startswith("#"))
+    return parse_key("\n".join(lines), str(path))
 
 
 def read_or_make_key(path: Path) -> tuple[Key, bool]:

@@ -25,8 +25,12 @@ class ModelFile:
 
 
 @dataclass(frozen=True)
-class _Metadata:
+class _Versioned:
     format: int
+
+
+@dataclass(frozen=True)
+class _Metadata(_Versioned):
     classes: Tuple[str, ...] = ()
     recipe: str = ""
 
@@ -41,11 +45,12 @@ def parse_model(data: bytes) -> ModelFile:
     """Raises ValueError if the bytes are not a model that this release can read."""
     text = tensor_bytes.metadata(data).get(_METADATA_KEY)
     try:
+        version = msgspec.json.decode(text, type=_Versioned).format if text else FORMAT
+        if version > FORMAT:
+            raise ValueError(f"it has format {version}, from a newer gossipfl; upgrade to read it")
         metadata = msgspec.json.decode(text, type=_Metadata) if text else _Metadata(FORMAT)
     except msgspec.DecodeError as error:
         raise ValueError(f"its description is damaged ({error})") from None
-    if metadata.format > FORMAT:
-        raise ValueError(f"it has format {metadata.format}, from a newer gossipfl; upgrade to read it")
     return ModelFile(tensor_bytes.load(data), metadata.classes, metadata.recipe)
 
 

@@ -1,0 +1,96 @@
+import errno
+import os
+
+import pytest
+
+from gossipfl.errors import UsageError
+from gossipfl.store import checkpoints
+from gossipfl.store.checkpoints import Checkpoints, dump_checkpoint, parse_checkpoint
+from tests.store.helpers import checkpoint, contents
+
+
+def saved(folder, *works):
+    store = Checkpoints(folder)
+    for work in works:
+        store.save(checkpoint(work))
+    return store
+
+
+def no_damage(path, reason):
+    pytest.fail(f"{path} was reported: {reason}")
+
+
+def test_a_checkpoint_comes_back_whole(tmp_path):
+    assert saved(tmp_path / "new").newest(no_damage) is None
+    assert contents(saved(tmp_path / "new", 7).newest(no_damage)) == contents(checkpoint(7))
+
+
+def test_a_cut_at_any_point_is_seen_as_damage():
+    data = dump_checkpoint(checkpoint(7))
+    for size in range(len(data)):
+        with pytest.raises(ValueError) as caught:
+            parse_checkpoint(data[:size])
+        assert not isinstance(caught.value, UsageError)
+
+
+def test_no_flipped_bit_changes_what_is_loaded_or_passes_for_a_newer_format():
+    data, expected = dump_checkpoint(checkpoint(7)), contents(checkpoint(7))
+    for bit in range(8 * len(data)):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        try:
+            loaded = parse_checkpoint(bytes(flipped))
+        except ValueError as error:
+            assert not isinstance(error, UsageError)
+        else:
+            assert contents(loaded) == expected
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda d: b"", lambda d: d[:-1], lambda d: bytes(len(d)), lambda d: d[:-1] + bytes([d[-1] ^ 1])],
+    ids=["empty", "cut", "zeroed", "flipped"],
+)
+def test_damage_is_reported_and_kept_and_the_previous_checkpoint_loads(tmp_path, damage):
+    store, path, reported = saved(tmp_path, 1, 2), tmp_path / "000002.safetensors", []
+    path.write_bytes(damage(path.read_bytes()))
+    assert store.newest(lambda path, _: reported.append(path)).parcel.work == 1
+    assert reported == [path]
+    assert saved(tmp_path, 3, 4).newest(no_damage).parcel.work == 4
+    assert path.with_suffix(".damaged").exists()
+
+
+def test_a_newer_format_is_refused_and_left_untouched(tmp_path, monkeypatch):
+    saved(tmp_path, 1)
+    with monkeypatch.context() as later_release:
+        later_release.setattr(checkpoints, "FORMAT", checkpoints.FORMAT + 1)
+        store = saved(tmp_path, 2)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(UsageError, match=r"000002.*newer gossipfl"):
+        store.newest(no_damage)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_last_two_are_kept_and_other_files_left_alone(tmp_path):
+    (tmp_path / "best.safetensors").touch()
+    saved(tmp_path, 1, 2, 3, 4)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["000003", "000004", "best"]
+
+
+def test_the_newest_is_told_by_its_number_and_not_by_the_clock(tmp_path):
+    (tmp_path / "999999.safetensors").write_bytes(dump_checkpoint(checkpoint(1)))
+    store = saved(tmp_path, 2)
+    os.utime(tmp_path / "1000000.safetensors", (0, 0))
+    assert store.newest(no_damage).parcel.work == 2
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoints_and_no_partial_file(tmp_path, monkeypatch):
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    store = saved(tmp_path, 1, 2)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        store.save(checkpoint(3))
+    assert sorted(os.listdir(tmp_path)) == ["000001.safetensors", "000002.safetensors"]
+    assert store.newest(no_damage).parcel.work == 2
