@@ -61,6 +61,8 @@ class SocketChannel:
 
     async def receive(self, limit: int, timeout: float | None = None) -> bytes:
         first = await self._piece(timeout or self._timeout)
+        if len(first) < _LENGTH_BYTES:
+            raise PeerError("it sent a message without its length")
         size = int.from_bytes(first[:_LENGTH_BYTES], "big")
         if size > limit:
             raise PeerError(f"it announced {size:,} bytes where the limit is {limit:,}")

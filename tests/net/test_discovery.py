@@ -1,0 +1,134 @@
+import secrets
+import socket
+
+import pytest
+from zeroconf import IPVersion
+from zeroconf.asyncio import AsyncServiceInfo, AsyncZeroconf
+
+from gossipfl.errors import UsageError
+from gossipfl.net import interfaces, presence
+from gossipfl.net.interfaces import check_interfaces, choose_addresses
+from gossipfl.net.mdns import SERVICE, Mdns
+from gossipfl.net.presence import Presence, Reach
+from gossipfl.net.transport import Endpoint, Target
+from gossipfl.observe.logs import make_log
+from gossipfl.protocol.messages import VERSION
+from gossipfl.store.keys import new_key
+from tests.net.helpers import HOST, Node, identity, run, until
+
+OFFLINE = {"lo": [HOST], "docker0": ["172.17.0.1"], "l4tbr0": ["192.168.55.1"], "eth0": []}
+JETSON = {**OFFLINE, "eth0": ["192.0.2.7"], "tun0": ["198.51.100.2"]}
+
+
+@pytest.mark.parametrize(
+    ("machine", "wanted", "expected"),
+    [
+        (JETSON, (), ("192.0.2.7", "198.51.100.2")),
+        (JETSON, ("l4tbr0",), ("192.168.55.1",)),
+        (JETSON, ("lo", "192.0.2.7"), (HOST, "192.0.2.7")),
+        (OFFLINE, (), (HOST,)),
+        (OFFLINE, ("eth0",), ()),
+        ({"lo": ["127.0.1.1", HOST]}, (), (HOST,)),
+    ],
+)
+def test_the_addresses_that_a_node_advertises(machine, wanted, expected):
+    assert choose_addresses(machine, wanted) == expected
+
+
+def test_an_unknown_interface_is_refused_with_those_there_are():
+    check_interfaces(["lo", HOST])
+    with pytest.raises(UsageError, match=r'no network interface "eht0"\. It has: .*lo'):
+        check_interfaces(["eht0"])
+
+
+class Listener:
+    def __init__(self, stack, fleet, **who):
+        self.identity, self.hints, self.strangers = identity(fleet, **who), [], []
+        self.mdns = Mdns(self.identity, [HOST], self.hints.append, self.strangers.append)
+        stack.push_async_callback(self.mdns.close)
+
+    async def announce(self, port):
+        await self.mdns.announce([HOST], port)
+        return Target(self.identity.id, (Endpoint(HOST, port),))
+
+
+def test_nodes_find_their_own_fleet_and_report_its_name_under_another_key():
+    async def scenario(stack):
+        fleet = "é" + secrets.token_hex(8)
+        await Listener(stack, secrets.token_hex(8)).announce(1000)
+        a, b = Listener(stack, fleet), Listener(stack, fleet, node="東" * 128)
+        stranger = Listener(stack, fleet, key=new_key(), node="nano")
+        target_a, target_b, _ = await a.announce(1001), await b.announce(1002), await stranger.announce(1003)
+        await until(lambda: a.hints and b.hints and a.strangers and stranger.strangers)
+        assert (set(a.hints), set(b.hints), stranger.hints) == ({target_b}, {target_a}, [])
+        assert a.strangers[0].startswith(f"nano at {HOST} has our fleet name but holds another key")
+
+    run(scenario)
+
+
+def test_malformed_records_are_skipped_and_good_peers_still_found(caplog):
+    async def scenario(stack):
+        fleet = secrets.token_hex(8)
+        ours = Listener(stack, fleet)
+        zeroconf = AsyncZeroconf(interfaces=[HOST], ip_version=IPVersion.V4Only)
+        stack.push_async_callback(zeroconf.async_close)
+        good = {"version": str(VERSION), "fleet": fleet, "key": ours.identity.credentials.fingerprint}
+        for name, port, properties in [
+            (f"printer {fleet}", 1000, good),
+            (secrets.token_hex(8), 0, good),
+            (secrets.token_hex(8), 1000, b"\xff\xfe=torn"),
+            (secrets.token_hex(8), 1000, {"fleet": None, "key": b"\xff"}),
+            (secrets.token_hex(8), 1000, {**good, "version": "99", "node": b"\xff"}),
+        ]:
+            info = AsyncServiceInfo(
+                SERVICE,
+                f"{name}.{SERVICE}",
+                port=port,
+                properties=properties,
+                addresses=[socket.inet_aton(HOST)],
+                server=f"{secrets.token_hex(8)}.local.",
+            )
+            await zeroconf.async_register_service(info, cooperating_responders=True)
+        await until(lambda: ours.strangers)
+        target = await Listener(stack, fleet).announce(1001)
+        await until(lambda: ours.hints)
+        assert set(ours.hints) == {target}
+        assert all("protocol version 99" in report for report in ours.strangers)
+
+    run(scenario)
+    assert not [record for record in caplog.records if record.name == "asyncio" and record.exc_info]
+
+
+def present(stack, port):
+    node = Node(stack)
+    reach = Reach(("lo",), port, mdns=False)
+    return node, Presence(node.identity, reach, node.server, make_log("error", "text"), print, print)
+
+
+def test_a_busy_default_port_is_avoided_and_a_busy_chosen_one_is_an_error(monkeypatch):
+    async def scenario(stack):
+        busy = stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1]
+        monkeypatch.setattr(presence, "DEFAULT_PORT", busy)
+        _, default = present(stack, None)
+        await default.refresh()
+        assert default.port not in (0, busy)
+        with pytest.raises(UsageError, match=f"port {busy}: it is in use"):
+            await present(stack, busy)[1].refresh()
+
+    run(scenario)
+
+
+def test_a_node_listens_once_it_has_an_address_and_follows_a_change(monkeypatch):
+    current = []
+    monkeypatch.setattr(interfaces, "addresses", lambda _: tuple(current))
+
+    async def scenario(stack):
+        (node, ours), dialler = present(stack, 0), Node(stack)
+        assert not await ours.refresh()
+        for host in (HOST, "127.0.0.2"):
+            current[:] = [host]
+            assert await ours.refresh() and not await ours.refresh()
+            assert node.server.hosts == {host}
+            assert await dialler.ask(Target("", (Endpoint(host, ours.port),))) == b"hello"
+
+    run(scenario)
