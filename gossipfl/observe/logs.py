@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
+import math
+import os
 import re
 import sys
 import time
@@ -28,7 +30,7 @@ def make_log(level: str, form: str, write: Callable[[str], None] | None = None) 
     """Each event has a short fixed name. Its `detail`, if any, tells the user what to do."""
     processors: list[Any] = [structlog.processors.add_log_level, structlog.processors.format_exc_info]
     if form == "json":
-        processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+        processors += [structlog.processors.TimeStamper("iso"), _render_json]
     else:
         processors.append(_render_text)
     return structlog.wrap_logger(
@@ -48,19 +50,42 @@ def _write_to_stderr(line: str) -> None:
     try:
         sys.stderr.write(f"{line}\n")
         sys.stderr.flush()
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):
         pass  # the terminal is gone, which is no reason to stop the node
+
+
+def _on_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (ValueError, AttributeError):
+        return False
+
+
+def _render_json(_logger: Any, _method: str, event: MutableMapping[str, Any]) -> str:
+    return json.dumps(_jsonable(event), default=repr)
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # JSON has no NaN, and strict readers would drop the whole line
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _render_text(_logger: Any, _method: str, event: MutableMapping[str, Any]) -> str:
     level, name = event.pop("level"), event.pop("event")
     detail, trace = event.pop("detail", ""), event.pop("exception", "")
     label = f"{level:7}"
-    if sys.stderr.isatty():
+    if _on_terminal():
         label = f"\x1b[{_COLOURS[level]}m{label}\x1b[0m"
     fields = "".join(f" {key}={_render_value(value)}" for key, value in event.items())
     line = printable(f"{name}{fields}: {detail}" if detail else f"{name}{fields}")
-    return f"{time.strftime('%H:%M:%S')} {label} {line}" + (f"\n{trace}" if trace else "")
+    # An error's text may quote a peer. Indented, none of its lines can pass for an event.
+    below = "".join(f"\n  {printable(part)}" for part in trace.split("\n")) if trace else ""
+    return f"{time.strftime('%H:%M:%S')} {label} {line}{below}"
 
 
 def _render_value(value: Any) -> str:

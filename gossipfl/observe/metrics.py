@@ -13,7 +13,8 @@ COLUMNS = (
 
 
 def append_row(path: Path, row: Mapping[str, float]) -> None:
-    with path.open("a+", newline="") as file:
+    # Any byte is valid Latin-1, so what a power cut leaves behind can be read.
+    with path.open("a+", newline="", encoding="latin-1") as file:
         writer = csv.writer(file, lineterminator="\n")
         if file.tell() == 0:
             writer.writerow(COLUMNS)
