@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import os
+import re
 import sys
 from pathlib import Path
-from typing import Any, Iterable, Mapping, TypeVar
+from typing import Any, Callable, Iterable, Mapping, TypeVar
 
 from gossipfl.errors import UsageError
 from gossipfl.node import values
 from gossipfl.node.options import Definition, NodeOptions, TaskOptions
+from gossipfl.observe.logs import printable
 from gossipfl.store import keys
 from gossipfl.store.files import decode_text
 
@@ -43,11 +45,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def resolve(kind: type[Options], given: Mapping[str, Any], *, flags: bool = False) -> Options:
     """`given` holds flags or keywords, with None for those not given, and perhaps `config`."""
-    config = given.get("config") or os.environ.get(variable("config"))
+    config = _variables(["config"]).get("config")
+    if given.get("config"):
+        config = (flag("config") if flags else "config", given["config"])
     layers = [
         {name: (flag(name) if flags else name, value) for name, value in given.items() if value is not None},
         _variables(definitions(kind)),
-        _config_file(Path(config)) if config else {},
+        _config_file(_read(values.path, *config)) if config else {},
     ]
     chosen: dict[str, tuple[str, Any]] = {}
     for layer in reversed(layers):
@@ -63,11 +67,8 @@ def resolve(kind: type[Options], given: Mapping[str, Any], *, flags: bool = Fals
                 found[name] = keys.parse_key(
                     str(value), "the `key` argument" if origin == name else origin
                 ).text
-                continue
-            try:
-                found[name] = definition.read(value)
-            except ValueError as error:
-                raise UsageError(f"{origin} must be {error}, not {value!r:.80}.") from None
+            else:
+                found[name] = _read(definition.read, origin, value)
     return kind(**found)
 
 
@@ -86,10 +87,17 @@ def fleet_key(options: NodeOptions, *, make: bool) -> tuple[keys.Key, bool]:
     return keys.read_key(keys.default_key_file()), False
 
 
+def _read(read: Callable[[Any], Any], origin: str, value: Any) -> Any:
+    try:
+        return read(value)
+    except ValueError as error:
+        raise UsageError(f"{origin} must be {error}, not {value!r:.80}.") from None
+
+
 def _variables(names: Iterable[str]) -> dict[str, tuple[str, Any]]:
-    found = {
-        name: (variable(name), os.environ[variable(name)]) for name in names if os.environ.get(variable(name))
-    }
+    # An env file saved on Windows leaves a carriage return at the end of every value.
+    texts = {name: os.environ.get(variable(name), "").strip() for name in names}
+    found = {name: (variable(name), text) for name, text in texts.items() if text}
     # Kubernetes sets GOSSIPFL_PORT=tcp://... for a Service of that name.
     if "port" in found and "://" in found["port"][1]:
         del found["port"]
@@ -102,7 +110,7 @@ def _config_file(path: Path) -> dict[str, tuple[str, Any]]:
             data = file.read(_MAX_CONFIG_BYTES + 1)
         if len(data) > _MAX_CONFIG_BYTES:
             raise ValueError("it is over 1 MiB")
-        table = tomllib.loads(decode_text(data))
+        table = tomllib.loads(re.sub("\r+\n?", "\n", decode_text(data)))
     except OSError as error:
         raise UsageError(f"Cannot read the configuration file {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -114,8 +122,11 @@ def _config_file(path: Path) -> dict[str, tuple[str, Any]]:
         name = key.replace("-", "_").lower()
         if name not in known:
             raise UsageError(
-                f'The configuration file {path} has an unknown key "{key}".{suggestion(name, known)}'
+                f'The configuration file {path} has an unknown key "{printable(key)}".'
+                + suggestion(name, known)
             )
+        if name in found:
+            raise UsageError(f"The configuration file {path} sets {name} twice.")
         if known[name].read is values.path and isinstance(value, str) and value:
             value = path.parent / os.path.expanduser(value)
         found[name] = (f"{key} in {path}", value)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ipaddress
 import math
 import numbers
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any, Callable, TypeVar
 
@@ -29,7 +31,7 @@ def short_text(value: Any) -> str:
 
 
 def fleet_name(value: Any) -> str:
-    name = text(value)
+    name = unicodedata.normalize("NFC", text(value).strip())  # names that look alike are one fleet
     if not re.fullmatch(r"\w[\w .+=@-]*", name) or len(name.encode()) > 63:
         raise ValueError("up to 63 letters, digits, dots, dashes and underscores, as it names a folder")
     return name
@@ -91,7 +93,7 @@ def several(read_one: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
 
 def endpoint(value: Any) -> Endpoint:
     match = re.fullmatch(r"([\w.-]{1,253})(?::([0-9]{1,5}))?", text(value).strip())
-    if not match or not 0 < int(match[2] or DEFAULT_PORT) < 2**16:
+    if not match or not _is_host(match[1]) or not 0 < int(match[2] or DEFAULT_PORT) < 2**16:
         raise ValueError("HOST or HOST:PORT, with a host name or an IPv4 address")
     return Endpoint(match[1], int(match[2] or DEFAULT_PORT))
 
@@ -105,6 +107,16 @@ def bandwidth(value: Any) -> float:
         if _MIN_BYTES_PER_SECOND <= rate < math.inf:
             return rate
     raise ValueError("a rate of at least 0.1 Mbit/s, such as 20 (Mbit/s), 500kbit or 2MB/s")
+
+
+def _is_host(host: str) -> bool:
+    """The resolver would read a lone port, or an address with a part missing, as some other address."""
+    try:
+        if re.fullmatch("[0-9.]+", host):
+            ipaddress.IPv4Address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def _number(value: Any) -> float:
