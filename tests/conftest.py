@@ -1,7 +1,13 @@
 import os
+import secrets
 
 import pytest
 from hypothesis import settings
+
+from gossipfl.store.keys import new_key
+from gossipfl.tasks.data.digits import write_digits
+from tests.nodes import NodeProcess
+from tests.testbed import Lan, why_unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -16,3 +22,42 @@ def private_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def fleet(monkeypatch):
+    """A key and a name of this test's own, so that tests which run at once never meet."""
+    monkeypatch.setenv("GOSSIPFL_KEY", new_key().text)
+    monkeypatch.setenv("GOSSIPFL_NAME", f"test-{secrets.token_hex(4)}")
+    monkeypatch.setenv("GOSSIPFL_PORT", "0")
+    return os.environ["GOSSIPFL_NAME"]
+
+
+@pytest.fixture
+def start(tmp_path, fleet):
+    """Starts a node process by name. Whatever still runs is killed afterwards."""
+    started = []
+
+    def start_node(name, *argv, host=None, **variables):
+        started.append(NodeProcess(tmp_path / name, argv, host, **variables))
+        return started[-1]
+
+    yield start_node
+    for node in started:
+        node.kill()
+
+
+@pytest.fixture
+def lan():
+    reason = why_unavailable()
+    if reason:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs network namespaces: {reason}")
+    with Lan() as network:
+        yield network
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("digits")
+    write_digits(folder)
+    return folder

@@ -1,0 +1,76 @@
+"""Nodes on separate hosts, given only a key."""
+
+import subprocess
+
+import pytest
+
+from tests.fleet.conftest import finish
+from tests.nodes import GOSSIPFL, wait_until
+
+
+def on(host, command):
+    assert host.popen(command.split(), stdout=subprocess.DEVNULL).wait() == 0
+
+
+def test_hosts_find_each_other_beside_bridges_that_have_the_same_address_on_all(lan, node):
+    hosts = [lan.add_host() for _ in range(3)]
+    for host in hosts:
+        for name, address in (
+            ("docker0", "172.17.0.1/16"),
+            ("l4tbr0", "192.168.55.1/24"),
+            ("vpn0", "10.8.0.1/24"),
+        ):
+            on(host, f"ip link add {name} up type bridge")
+            on(host, f"ip address add {address} dev {name}")
+    nodes = [node(f"n{index}", {"port": ""}, host, target=index) for index, host in enumerate(hosts)]
+    for each, host in zip(nodes, hosts):
+        each.until(lambda state: len(state["peers"]) == 2 and 0.5 < state["mean"] < 1.5)
+        assert each.events("node up")[0]["address"] == [host.address, "10.8.0.1"]
+    finish(*nodes)
+
+
+def test_a_node_that_starts_before_its_network_trains_and_joins_when_an_address_appears(lan, node):
+    early_host, other_host = lan.add_host(), lan.add_host()
+    on(early_host, "ip address flush dev eth0")
+    early, other = node("early", host=early_host), node("other", host=other_host)
+    assert early.train_on(50)["peers"] == []
+    on(early_host, f"ip address add {early_host.address}/24 dev eth0")
+    early.until(lambda state: state["peers"] == ["other"])
+    wait_until(lambda: early.events("model taken") or other.events("model taken"), "one model")
+    finish(early, other)
+
+
+@pytest.mark.slow
+def test_four_hosts_with_skewed_data_survive_a_kill_and_take_in_a_fifth(lan, start, digits):
+    hosts = [lan.add_host() for _ in range(5)]
+
+    def run(index, *more):
+        share = [
+            "--shard",
+            f"{index}/5",
+            "--split",
+            "dirichlet:0.5",
+            "--model",
+            "mlp",
+            "--batch",
+            16,
+            "--epochs",
+            400,
+        ]
+        return start(
+            f"n{index}", *GOSSIPFL, "run", "--data", digits, *share, *more, host=hosts[index], port=""
+        )
+
+    def reach(progress):
+        wait_until(lambda: any(row["progress"] > progress for row in nodes[1].rows()), "progress")
+
+    nodes = [run(index, "--wait-for", 4) for index in range(4)]
+    reach(0.1)
+    nodes[0].kill()
+    nodes[0] = run(0)
+    nodes.append(run(4))
+    results = [each.result(200) for each in nodes]
+    assert len({result["model_sha256"] for result in results}) == 1
+    assert results[0]["metrics"]["accuracy"] > 0.93
+    assert nodes[4].events("evaluated")[0]["accuracy"] > 0.8
+    assert all(result["samples_trained"] > 0 and len(result["agreed_with"]) == 4 for result in results)

@@ -1,0 +1,74 @@
+"""Starting again: finished runs, more epochs, --fresh and --stay."""
+
+import signal
+
+from safetensors.numpy import load_file
+
+from tests.fleet.conftest import finish
+from tests.nodes import wait_until
+
+
+def test_rerunning_a_finished_run_says_so_and_changes_nothing(node):
+    first = node("a", target=1, epochs=1)
+    result = first.result()
+    (first.state / "model.safetensors").unlink()
+    again = node("a", target=1, epochs=1)
+    assert again.result() == result
+    assert (first.state / "model.safetensors").exists() and again.printed("final") == first.printed("final")
+    detail = again.events("already finished")[0]["detail"]
+    assert "--fresh" in detail and "--epochs" in detail
+
+
+def test_more_epochs_train_a_finished_fleet_further(node):
+    for epochs in (2, 5):
+        nodes = [node(name, {"wait_for": 2}, target=1, epochs=epochs) for name in "ab"]
+        results = [each.result() for each in nodes]
+        assert results[0]["model_sha256"] == results[1]["model_sha256"]
+        assert 2000 * epochs <= results[0]["fleet_samples_trained"] < 2000 * epochs + 3000
+    assert nodes[0].printed("first") > 0.8
+
+
+def test_fresh_sets_the_old_run_aside_and_starts_anew(node):
+    first = node("a", target=9, epochs=4)
+    first.result()
+    again = node("a", {"fresh": 1}, target=0, epochs=1)
+    assert again.result()["samples_trained"] == 1000 and abs(again.printed("first")) < 0.2
+    assert load_file(first.state / "previous/1/model.safetensors")["w"].mean() == first.printed("final")
+
+
+def test_fresh_nodes_restart_a_running_fleet_in_one_generation(node):
+    old = node("old", target=9, rate=0.05)
+    old.until(lambda state: state["mean"] > 8.9)
+    fresh = [node(name, {"fresh": 1}, target=0) for name in "ab"]
+    assert "newer generation" in old.await_event("model taken")["detail"]
+    assert all(each.printed("first") < 8.5 for each in fresh)
+    (kept,) = (old.state / "displaced").glob("generation0-*")
+    assert load_file(kept)["w"].mean() > 8.9
+    old.until(lambda state: len(state["peers"]) == 2)
+    finish(old, *fresh)
+
+
+def test_a_node_that_returns_after_the_finish_gets_the_result_from_one_that_stayed(node):
+    stayer, absent = (
+        node("stayer", {"wait_for": 2, "stay": 1}, epochs=6),
+        node("absent", {"wait_for": 2}, epochs=6),
+    )
+    absent.train_on(120)
+    absent.process.send_signal(signal.SIGINT)
+    absent.exit_code()
+    stayer.await_event("staying")
+    absent = node("absent", epochs=6)
+    result = absent.result()
+    assert result["agreed_with"] == ["stayer"] and absent.now()["steps"] == 0
+    stayer.process.send_signal(signal.SIGINT)
+    assert stayer.result()["model_sha256"] == result["model_sha256"]
+
+
+def test_a_node_that_stays_moves_on_to_a_longer_runs_result(node):
+    stayer = node("stayer", {"stay": 1}, epochs=1)
+    stayer.await_event("staying")
+    result = node("keen", target=5, epochs=2).result()
+    assert result["agreed_with"] == ["stayer"] and result["samples_trained"] == 3000
+    wait_until(lambda: len(stayer.events("finished")) == 2, "the second result")
+    stayer.process.send_signal(signal.SIGINT)
+    assert stayer.result()["model_sha256"] == result["model_sha256"]
