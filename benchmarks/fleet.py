@@ -2,9 +2,9 @@
 
     python -m benchmarks.fleet
 
-Each runs `gossipfl run --data FASHION --shard I/4 --split dirichlet:0.5`. In the `rough` run the first node is
-killed with SIGKILL at a third of the fleet's progress and started again, and a fifth host joins at one half
-with a part of the same kind (another seed's).
+Each runs `gossipfl run --data FASHION --shard I/4 --split dirichlet:0.5`. In the `rough` run the first
+node is killed with SIGKILL at a third of the fleet's progress and started again, and a fifth host joins at
+one half with a part of the same kind (another seed's).
 """
 
 from __future__ import annotations

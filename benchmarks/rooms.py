@@ -2,9 +2,9 @@
 
     python -m benchmarks.rooms --data FOLDER
 
-FOLDER is UCI data set 427 (Torres, Visvanathan and Ranasinghe), with `S1_Dataset` and `S2_Dataset` in it. Every
-fourth file of each room is held out. The time column is ignored, as the script's order gives the label away.
-Each model is scored through `gossipfl predict`.
+FOLDER is UCI data set 427 (Torres, Visvanathan and Ranasinghe), with `S1_Dataset` and `S2_Dataset`.
+Every fourth file of each room is held out. The time column is ignored, as the script's order gives the label
+away. Each model is scored through `gossipfl predict`.
 """
 
 from __future__ import annotations

@@ -30,15 +30,6 @@ SEND_MULTICAST = "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'
 LEAVE_DAEMON = "import subprocess; print(subprocess.Popen(['sleep', '60'], start_new_session=True).pid)"
 
 
-@pytest.fixture
-def lan():
-    reason = why_unavailable()
-    if reason:
-        pytest.skip(reason)
-    with Lan() as lan:
-        yield lan
-
-
 def python(host, code, *arguments, cpu=None):
     return host.popen([sys.executable, "-c", code, *arguments], cpu=cpu, stdout=subprocess.PIPE, text=True)
 

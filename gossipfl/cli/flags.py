@@ -38,4 +38,7 @@ def flags(kind: type[Options], only: Sequence[str] = ()) -> Callable[[F], F]:
 
 def resolve(kind: type[Options], parsed: dict[str, Any]) -> Options:
     given = {name: value for name, value in parsed.items() if value not in ((), False)}
+    for name, definition in settings.definitions(kind).items():
+        if definition.repeatable and name in given and name != "ignore":  # a column's name may hold a comma
+            given[name] = ",".join(given[name])
     return settings.resolve(kind, given, flags=True)

@@ -22,6 +22,7 @@ _CONNECT_GRACE_SECONDS = 0.25  # a dial that takes longer goes on beside the nex
 _GIVE_SECONDS = 1.0  # a node that lacks a model normally asks; offering ours is for those that cannot
 _FOLLOW_SECONDS = 0.2  # a follower's exchanges cost a trainer's time and teach it nothing
 _GUEST_REFERENCES = 2
+_FIRST_CONTACT_DISCOUNT = 4  # it costs several exchanges, once, just when mixing matters most
 
 
 @dataclass
@@ -171,7 +172,9 @@ class Exchanges:
             first_contact = await transfers.mix(channel, offer, answer, dialling=dialling)
             # Everything the node did since the last exchange is charged, so the share bounds all of it.
             self._charged_cpu = context.cpu_seconds()
-            self._pace.spend(self._charged_cpu - cpu, began)
+            self._pace.spend(
+                (self._charged_cpu - cpu) / (_FIRST_CONTACT_DISCOUNT if first_contact else 1), began
+            )
             self._partners.succeeded(theirs.id, context.now())
             if not ours.mixes:
                 self._partners.defer(theirs.id, max(_FOLLOW_SECONDS, 4 * self._pace.interval), context.now())

@@ -34,7 +34,6 @@ class Keeper:
     ) -> None:
         self.layout = opening.checkpoint.layout
         self.final = opening.final  # the bytes of the result that we hold
-        self.peak = opening.peak
         self.rollbacks = 0
         self._context = context
         self._folder = folder
@@ -72,7 +71,7 @@ class Keeper:
                 lambda: Snapshot(self._adapter.tensors(), self._adapter.optimizer_state())
             )
             parcel = self._parcel()
-            peak = await context.offload(self._check, snapshot)
+            await context.offload(self._check, snapshot)
         except TrainerAwayError:
             return
         except guards.UnsoundError as error:
@@ -80,7 +79,7 @@ class Keeper:
                 self.roll_back(error)
             return
         if era == self._era:
-            self._good, self.peak = replace(self._good, parcel=parcel, snapshot=snapshot), peak
+            self._good = replace(self._good, parcel=parcel, snapshot=snapshot)
             self._capture_seconds = max(
                 _MIN_CAPTURE_SECONDS, (context.cpu_seconds() - began) / _CAPTURE_SHARE
             )
@@ -134,7 +133,7 @@ class Keeper:
     async def adopt(self, parcel: Parcel, data: bytes, giver: Member, reason: str) -> None:
         context = self._context
         try:
-            tensors, peak = await context.offload(self._unpack, parcel, data)
+            tensors = await context.offload(self._unpack, parcel, data)
         except ValueError as error:
             context.warn_once("model refused", f"The model from {giver.node} was not taken: {error}.")
             raise PeerError(str(error)) from None
@@ -148,12 +147,13 @@ class Keeper:
         else:
             context.log.info("model taken", peer=giver.node, work=parcel.work)
 
-        optimizer = self._good.snapshot.optimizer if same_lineage else self._untrained_optimizer
+        keep_optimizer = same_lineage and not me.astray
+        optimizer = self._good.snapshot.optimizer if keep_optimizer else self._untrained_optimizer
         context.refresh()
         context.fleet.adopt(parcel)
-        self.final, self.peak = data if parcel.result else b"", peak
+        self.final = data if parcel.result else b""
         self._good = replace(self._good, parcel=self._parcel(), snapshot=Snapshot(tensors, optimizer))
-        self._install(self._good.snapshot, with_optimizer=not same_lineage)
+        self._install(self._good.snapshot, with_optimizer=not keep_optimizer)
 
     async def publish(self) -> None:
         """Makes our model the result, unless another's has arrived meanwhile."""
@@ -202,11 +202,10 @@ class Keeper:
 
     # Array work, run off the event loop
 
-    def _check(self, snapshot: Snapshot) -> float:
-        peak = guards.check_model(self.layout, snapshot.tensors)
+    def _check(self, snapshot: Snapshot) -> None:
+        guards.check_model(self.layout, snapshot.tensors)
         for array in snapshot.optimizer.tensors.values():
             guards.check(array, guards.MAX_BUFFER, "the optimizer's state")
-        return peak
 
     def _dump(self, tensors: Tensors) -> bytes:
         return dump_model(ModelFile(tensors, self.layout.classes, self.layout.recipe))
@@ -215,10 +214,11 @@ class Keeper:
         data = self._dump(tensors)
         return data, hashlib.sha256(data).hexdigest()
 
-    def _unpack(self, parcel: Parcel, data: bytes) -> tuple[Tensors, float]:
+    def _unpack(self, parcel: Parcel, data: bytes) -> Tensors:
         if parcel.result and hashlib.sha256(data).hexdigest() != parcel.result.sha256:
             raise ValueError("it does not have the announced hash")
         tensors = parse_model(data).tensors
         if not self.layout.fits(tensors):
             raise ValueError("its tensors are not those of the layout")
-        return tensors, guards.check_model(self.layout, tensors)
+        guards.check_model(self.layout, tensors)
+        return tensors

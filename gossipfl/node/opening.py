@@ -38,7 +38,6 @@ class Enrolment:
 class Opening:
     adapter: Adapter
     checkpoint: Checkpoint  # matches the live model
-    peak: float
     untrained_optimizer: OptimizerState
     final: bytes = b""
 
@@ -62,7 +61,7 @@ def open_model(
         raise UsageError("The model has no floating-point tensors, so there is nothing to average.")
     snapshot = Snapshot(adapter.tensors(), adapter.optimizer_state())
     try:
-        peak = guards.check_model(layout, snapshot.tensors)
+        guards.check_model(layout, snapshot.tensors)
     except guards.UnsoundError as error:
         raise UsageError(f"The model is unusable before any training: {error}.") from None
     for note in adapter.notes:
@@ -86,7 +85,6 @@ def open_model(
     return Opening(
         adapter,
         Checkpoint(layout, Parcel(lineage, 0, Ledger()), Totals(), snapshot),
-        peak,
         snapshot.optimizer,
     )
 
@@ -115,7 +113,7 @@ def _resume(
     if not final:
         stored = replace(stored, parcel=replace(stored.parcel, result=None))
     log.info("resumed", work=stored.parcel.work)
-    return Opening(adapter, stored, guards.check_model(layout, stored.snapshot.tensors), untrained, final)
+    return Opening(adapter, stored, untrained, final)
 
 
 def _final_bytes(stored: Checkpoint, result: Result, folder: StateFolder) -> bytes:

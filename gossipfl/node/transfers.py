@@ -43,7 +43,6 @@ class Transfers:
             bits=context.options.bits if used else 32,
             dialling=dialling,
             dialler_share=handshake.dialler_share(offer.member, answer.member),
-            ceiling=guards.ceiling_for_peers(self._keeper.peak),
         )
         reference, next_reference = self.references.get(theirs.id, used), self.references.blank()
         mixer = Mixer(packing, flat, reference, next_reference, terms)
@@ -113,6 +112,9 @@ class Transfers:
                 await encoded.acquire()
                 try:
                     await run(mixer.absorb, index, data)
+                except guards.OutlierError as error:
+                    context.fleet.update(astray=theirs.mixes)
+                    raise PeerError(f"our own weights have run away: {error}") from None
                 except ValueError as error:
                     context.warn_once("weights refused", f"What {theirs.node} sent is not used: {error}.")
                     raise PeerError(str(error)) from None

@@ -93,7 +93,7 @@ class Fleet:
         if parcel.lineage != self.me.lineage:
             self.ledger = Ledger()
         self.ledger.merge(parcel.ledger)
-        self.update(lineage=parcel.lineage, work=parcel.work, result=parcel.result)
+        self.update(lineage=parcel.lineage, work=parcel.work, result=parcel.result, astray=False)
 
     def raise_generation(self, generation: int) -> None:
         """Makes our model outrank the fleet's old one. It is then no longer a result."""

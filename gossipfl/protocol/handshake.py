@@ -65,10 +65,12 @@ def _reason_to_take(ours: Member, theirs: Member) -> str:
             return "the fleet is in a newer generation"
         if theirs.lineage.supplied and not ours.lineage.supplied:
             return "it began from weights that the user supplied"
-        return "models from different random starts cannot be averaged"
+        return "models from different starts cannot be averaged"
     if ours.result or theirs.result:
         newer = theirs.result and (ours.result is None or theirs.result > ours.result)
         return "it is the fleet's final model" if newer else ""
+    if ours.astray or theirs.astray:
+        return "this node's weights had run away" if theirs.mixes else ""
     return "this node is far behind" if _far_behind(ours, theirs) else ""
 
 

@@ -65,6 +65,7 @@ class Member:
     lineage: Lineage = Lineage()
     work: Count = 0  # samples that its model has been trained on, by anyone
     apart: bool = True  # its model has not met another lately
+    astray: bool = False  # its weights have run away, and it needs a peer's
     result: Optional[Result] = None
 
     data_id: Text = ""
@@ -86,4 +87,4 @@ class Member:
     @property
     def mixes(self) -> bool:
         """Whether it is a link in the neighbour graph."""
-        return self.state in (State.TRAINING, State.FINISHING) and self.weight > 0
+        return self.state in (State.TRAINING, State.FINISHING) and self.weight > 0 and not self.astray

@@ -135,7 +135,7 @@ def array_task(
         return score(model, (batch(data.val_x, data.val_y, index) for index in indices), loss)
 
     loss = torch.nn.functional.cross_entropy
-    optimizer = default_optimizer(model, options.lr)
+    optimizer = default_optimizer(model, options.lr, supplied=supplied)
     samples = len(data.train_y)
     return Task(
         model,

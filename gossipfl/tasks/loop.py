@@ -13,8 +13,9 @@ from gossipfl.errors import GossipError
 from gossipfl.node.session import Session
 from gossipfl.tasks.scores import Batch, Loss
 
-DEFAULT_LR = 2e-3
-_WARM_UP_STEPS = 20  # of this process: Adam's first steps are full-sized, and would shake a trained model
+_PEAK_RATE, _FINE_TUNING_RATE = 0.1, 0.01
+_MAX_GRADIENT_NORM = 2.0
+_WARM_UP_STEPS = 20  # of this process, so that a new optimizer does not shake a trained model
 _EVALUATIONS = 10  # in a run, at most
 _EVALUATION_SHARE = 0.1  # of the time, at most
 _REPORT_SECONDS = 2.0
@@ -32,10 +33,14 @@ class Task:
     recipe: str = ""
     data_id: str | None = None
     supplied: bool = False
+    clipped: bool = True  # lets the default optimizer use one learning rate for every model
 
 
-def default_optimizer(model: torch.nn.Module, lr: float | None) -> torch.optim.Optimizer:
-    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr or DEFAULT_LR)
+def default_optimizer(model: torch.nn.Module, lr: float | None, *, supplied: bool) -> torch.optim.Optimizer:
+    """Not Adam: it scales the faint gradients of a node's absent classes up to full size, and unlearns them."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    rate = lr or (_FINE_TUNING_RATE if supplied else _PEAK_RATE)
+    return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=1e-4)
 
 
 def rate(progress: float, steps: int) -> float:
@@ -61,6 +66,8 @@ class Loop:
             task.optimizer.zero_grad(set_to_none=True)
             loss = task.loss(task.model(*inputs), target)
             loss.backward()
+            if task.clipped:
+                torch.nn.utils.clip_grad_norm_(task.optimizer.param_groups[0]["params"], _MAX_GRADIENT_NORM)
             task.optimizer.step()
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, MemoryError) or any(

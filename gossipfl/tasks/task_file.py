@@ -66,9 +66,11 @@ def load_task(
     if start:
         load_weights(model, start.tensors, Path(options.model or ""))
     model.to(device)
-    optimizer = (
-        _value(names["optimizer"], model) if "optimizer" in names else default_optimizer(model, options.lr)
-    )
+    supplied, own_optimizer = bool(start or names.get("pretrained")), "optimizer" in names
+    if own_optimizer:
+        optimizer = _value(names["optimizer"], model)
+    else:
+        optimizer = default_optimizer(model, options.lr, supplied=supplied)
     for group in optimizer.param_groups if options.lr else ():
         group["lr"] = options.lr
 
@@ -94,8 +96,9 @@ def load_task(
     samples = len(train.sampler) if len(train) else 0
     classes = class_names(names.get("classes", getattr(whole, "classes", None)))
     data_id = None if names.get("data_id") is None else data_name(f"{names['data_id']} {share}")
-    supplied = bool(start or names.get("pretrained"))
-    return Task(model, optimizer, loss, samples, batches, evaluate, classes, "", data_id, supplied)
+    return Task(
+        model, optimizer, loss, samples, batches, evaluate, classes, "", data_id, supplied, not own_optimizer
+    )
 
 
 def _execute(path: Path) -> dict[str, Any]:

@@ -34,12 +34,18 @@ class Coded:
         return 0 if self.bits == 32 else part.large
 
 
-def encode(part: Part, values: Array, reference: Array, bits: int) -> Coded:
-    """`values` and `reference` are the part's blocks. Non-finite values show in `scales` or `exact`."""
+def encode(part: Part, values: Array, reference: Array, bits: int, room: Array | None = None) -> Coded:
+    """`values` and `reference` are the part's blocks, and `room` is scratch for two more such arrays.
+
+    Non-finite values show in `scales` or `exact`.
+    """
+    room = np.empty((2, part.blocks, BLOCK), np.float32) if room is None else room
     edge = 0 if bits == 32 else part.large
     with np.errstate(all="ignore"):
-        delta = values[:edge] - reference[:edge]
-        scales = np.abs(delta).max(axis=1)
+        delta = np.subtract(values[:edge], reference[:edge], out=room[0, :edge])
+        # Magnitudes order as their bit patterns do, NaN highest, and integers compare faster.
+        magnitudes = np.abs(delta, out=room[1, :edge]).reshape(-1).view(np.int32)
+        scales = np.maximum.reduceat(magnitudes, np.arange(0, magnitudes.size, BLOCK)).view(np.float32)
         moved = ~(scales < _TINY)
         if not moved.all():
             delta, scales = delta[moved], scales[moved]
@@ -48,10 +54,10 @@ def encode(part: Part, values: Array, reference: Array, bits: int) -> Coded:
     return Coded(bits, np.concatenate([moved, differs]), scales, codes, values[edge:][differs])
 
 
-def decode(part: Part, coded: Coded, reference: Array, edge: int) -> Array:
+def decode(part: Part, coded: Coded, reference: Array, edge: int, room: Array | None = None) -> Array:
     """The sender's blocks: the first `edge` as differences from the reference, the rest as values."""
     quantised = coded.quantised(part)
-    blocks = np.empty((part.blocks, BLOCK), np.float32)
+    blocks = np.empty((part.blocks, BLOCK), np.float32) if room is None else room[: part.blocks]
     moved = coded.changed[:quantised]
     if quantised and moved.all():
         _dequantise(coded, blocks[:quantised])

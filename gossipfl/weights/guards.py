@@ -11,12 +11,16 @@ from gossipfl.weights.tensor_bytes import Array
 
 MAX_WEIGHT = 1e9  # past this, training has diverged
 MAX_BUFFER = 1e30  # variances of raw inputs are honestly huge, so buffers need only room for arithmetic
-_CEILING_FLOOR = 1e4
-_CEILING_RATIO = 1e3
+_ORDINARY_WEIGHT = 1e4  # up to this, no weight is suspect
+_OUTLIER_RATIO = 1e3
 
 
 class UnsoundError(ValueError):
     """Values that are not finite, or are absurdly large."""
+
+
+class OutlierError(UnsoundError):
+    """Our own weights are out of all proportion to the peer's, which is refusing them at this moment."""
 
 
 def peak(array: Array) -> float:
@@ -24,27 +28,33 @@ def peak(array: Array) -> float:
     return max(float(array.max()), -float(array.min())) if array.size else 0.0
 
 
-def ceiling_for_peers(our_peak: float) -> float:
-    """The largest weight accepted from a peer, given the largest of our own."""
-    return min(max(_CEILING_FLOOR, _CEILING_RATIO * our_peak), MAX_WEIGHT)
-
-
-def check_model(layout: Layout, tensors: Mapping[str, Array]) -> float:
-    """Returns the largest weight, or raises UnsoundError naming the first bad tensor."""
-    largest = 0.0
+def check_model(layout: Layout, tensors: Mapping[str, Array]) -> None:
+    """Raises UnsoundError, naming the first bad tensor."""
     for spec in layout.tensors:
         if spec.role is Role.WEIGHT:
-            largest = max(largest, check(tensors[spec.name], MAX_WEIGHT, f'"{spec.name}"'))
+            check(tensors[spec.name], MAX_WEIGHT, f'"{spec.name}"')
         elif spec.role is Role.BUFFER:
             check(tensors[spec.name], MAX_BUFFER, f'"{spec.name}"')
-    return largest
 
 
-def check_coded(part: Part, coded: Coded, ceiling: float) -> None:
+def check_coded(part: Part, coded: Coded) -> float:
+    """Returns the largest weight, or change of a weight, in the part."""
     exact_weights = int(coded.changed[coded.quantised(part) : part.weights].sum())
-    check(coded.scales, ceiling, "a weight")
-    check(coded.exact[:exact_weights], ceiling, "a weight")
     check(coded.exact[exact_weights:], MAX_BUFFER, "a buffer")
+    return max(check(array, MAX_WEIGHT, "a weight") for array in (coded.scales, coded.exact[:exact_weights]))
+
+
+def check_proportion(ours: float, theirs: float, reference: Array) -> None:
+    """Compares what `check_coded` found on the two sides. Both know all three, so both break off together.
+
+    If only the sound side did, the other would halve its error at each try, until it slipped through.
+    """
+    if max(ours, theirs) > _ORDINARY_WEIGHT:
+        limit = _OUTLIER_RATIO * max(min(ours, theirs), peak(reference))
+        if theirs > limit:
+            raise UnsoundError(f"a weight has reached {theirs:.3g}, out of all proportion to ours")
+        if ours > limit:
+            raise OutlierError(f"a weight has reached {ours:.3g}")
 
 
 def check(array: Array, limit: float, what: str) -> float:

@@ -80,9 +80,8 @@ def _class_differences(ours: Sequence[str], theirs: Sequence[str], owner: str) -
         return []
     missing = _one_sided(ours, theirs)
     if missing or len(ours) != len(theirs):
-        return [
-            "; ".join([f"{owner} has {len(theirs)} classes and this node has {len(ours)}", *missing]) + "."
-        ]
+        count = "1 class" if len(theirs) == 1 else f"{len(theirs)} classes"
+        return ["; ".join([f"{owner} has {count} and this node has {len(ours)}", *missing]) + "."]
     swapped = [f'{i} is "{a}" here and "{b}" there' for i, (a, b) in enumerate(zip(ours, theirs)) if a != b]
     return [f"{owner} has the classes in another order: class {listing(swapped, quoted=False)}."]
 

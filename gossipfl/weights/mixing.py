@@ -16,7 +16,7 @@ import numpy as np
 
 from gossipfl.weights import codec, guards
 from gossipfl.weights.codec import Coded
-from gossipfl.weights.packing import Packing
+from gossipfl.weights.packing import BLOCK, Packing
 from gossipfl.weights.tensor_bytes import Array
 
 
@@ -33,7 +33,6 @@ class Terms:
     bits: int  # of what we send; the peer chooses its own
     dialling: bool
     dialler_share: float  # s
-    ceiling: float  # the largest weight we accept
 
 
 class Mixer:
@@ -48,26 +47,28 @@ class Mixer:
         self._next_reference = next_reference
         self._terms = terms
         self._share = terms.dialler_share if terms.dialling else 1 - terms.dialler_share
-        self._ours: dict[int, Coded] = {}
+        self._ours: dict[int, tuple[Coded, float]] = {}
+        # Reused for every part: mapping fresh pages for each would cost more than the arithmetic.
+        self._room = np.empty((2, self._parts[0].blocks if self._parts else 0, BLOCK), np.float32)
 
     def encode(self, index: int) -> bytes:
         """Our part `index`. Raises UnsoundError rather than produce what must not be sent."""
         part = self._parts[index]
-        coded = codec.encode(part, part.view(self._snapshot), part.view(self._reference), self._terms.bits)
-        guards.check_coded(part, coded, guards.MAX_WEIGHT)
-        self._ours[index] = coded
+        values, reference = part.view(self._snapshot), part.view(self._reference)
+        coded = codec.encode(part, values, reference, self._terms.bits, self._room)
+        self._ours[index] = (coded, guards.check_coded(part, coded))
         return codec.to_bytes(coded)
 
     def absorb(self, index: int, data: bytes) -> None:
         """Takes the peer's part `index`, after ours is encoded. Raises ValueError if it is bad."""
         part = self._parts[index]
-        our_coded, their_coded = self._ours.pop(index), codec.from_bytes(part, data)
-        guards.check_coded(part, their_coded, self._terms.ceiling)
-
         reference, pull = part.view(self._reference), part.view(self._snapshot)
+        (our_coded, our_peak), their_coded = self._ours.pop(index), codec.from_bytes(part, data)
+        guards.check_proportion(our_peak, guards.check_coded(part, their_coded), reference[: part.weights])
+
         edge = max(our_coded.quantised(part), their_coded.quantised(part))
-        ours = codec.decode(part, our_coded, reference, edge)
-        theirs = codec.decode(part, their_coded, reference, edge)
+        ours = codec.decode(part, our_coded, reference, edge, self._room[0])
+        theirs = codec.decode(part, their_coded, reference, edge, self._room[1])
         pull[part.weights :] = theirs[part.weights :]
 
         a, b = (ours, theirs) if self._terms.dialling else (theirs, ours)

@@ -12,9 +12,7 @@ def pulls(a, b):
     for adapter in (a, b):
         flat = packing.zeros()
         adapter.read_into(packing, flat)
-        mixers.append(
-            Mixer(packing, flat, packing.zeros(), packing.zeros(), Terms(32, adapter is a, 0.5, 1e4))
-        )
+        mixers.append(Mixer(packing, flat, packing.zeros(), packing.zeros(), Terms(32, adapter is a, 0.5)))
     for index in range(len(packing.parts)):
         for mixer, data in zip(reversed(mixers), [mixer.encode(index) for mixer in mixers]):
             mixer.absorb(index, data)

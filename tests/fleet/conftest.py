@@ -58,7 +58,7 @@ def node(start, tmp_path):
 
 @pytest.fixture
 def together(fleet):
-    """Runs each function in a thread, as one node of a fleet that starts together, and returns what they do."""
+    """Runs each function in a thread, as a node of a fleet that starts together. Returns their results."""
 
     def run(*trainers):
         with ThreadPoolExecutor(len(trainers)) as pool:

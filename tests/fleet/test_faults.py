@@ -25,7 +25,7 @@ def test_the_others_train_on_when_the_first_node_is_killed_and_it_rejoins(node):
     nodes[0] = node("a", target=2, epochs=1000)
     assert nodes[0].printed("first") > 1.9
     state = nodes[1].train_on(100)
-    # The restart neither lost the node's work nor counted its data again: 3 nodes x 1000 samples x 1000 epochs.
+    # The restart lost no work and did not count the data again: the budget is still 3 x 1000 x 1000.
     assert state["progress"] > before and state["progress"] * 3e6 >= 10 * (state["steps"] + 100)
     finish(*nodes)
 
@@ -76,11 +76,11 @@ def test_a_node_that_diverges_rolls_back_and_no_other_is_touched(node, factor):
     assert [result["rollbacks"] for result in results] == [1, 0]
 
 
-def test_weights_a_million_times_too_large_are_refused(node):
+def test_weights_a_million_times_too_large_are_refused_and_their_owner_takes_a_peers(node):
     sick, well = node("sick", PAIR, rate=0), node("well", PAIR, rate=0)
     before = well.train_on(50)["mean"]
     sick.spoil(1e6)
-    assert "sick" in well.await_event("weights refused")["detail"]
+    wait_until(lambda: "had run away" in sick.log, lambda: f"the sick node to notice:\n{sick.log}")
     finish(sick, well)
     assert well.printed("final") == pytest.approx(before, abs=0.01)
 

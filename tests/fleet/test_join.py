@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import os
+import re
 import signal
 import threading
 import time
@@ -192,14 +193,14 @@ def test_a_crash_dump_holds_the_error_and_the_stacks_but_not_the_key(fleet):
     ],
 )
 def test_bad_arguments_are_refused_by_name(fleet, model, arguments, message):
-    with pytest.raises(gossipfl.UsageError, match=message), gossipfl.join(
+    with pytest.raises(gossipfl.UsageError, match=re.escape(message)), gossipfl.join(
         model, **{"samples": 1, **arguments}
     ):
         pass
 
 
 def test_an_unknown_keyword_is_refused_with_the_nearest_one():
-    with pytest.raises(TypeError, match='"waitfor".*"wait_for"'):
+    with pytest.raises(TypeError, match=r'"waitfor".*"wait_for"'):
         gossipfl.join({"w": np.ones(3)}, samples=1, waitfor=2)
 
 

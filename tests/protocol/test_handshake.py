@@ -87,6 +87,10 @@ def test_nodes_started_fresh_together_do_not_outbid_each_other():
     assert fresh_generation(a, [b]) == fresh_generation(b, [a]) == 2
 
 
+def test_fresh_nodes_outrank_an_old_fleet_that_happens_to_be_in_their_generation():
+    assert fresh_generation(begun("a", 1), [begun("b", 1), begun("c", 1, fresh=False)]) == 2
+
+
 def test_an_old_node_that_took_a_fresh_model_is_not_outbid_again():
     a, b = begun("a", 2), begun("b", 2)
     assert fresh_generation(a, [b, replace(b, id="c", fresh=False), replace(a, id="d", fresh=False)]) == 2

@@ -33,10 +33,10 @@ class Side:
         self.reference = self.packing.zeros()
         self.sent = 0
 
-    def mixer(self, bits=4, *, dialling=True, share=0.5, ceiling=1e4):
+    def mixer(self, bits=4, *, dialling=True, share=0.5):
         # Room for a reference is reused, so it may hold anything.
         self.next_reference = np.full(self.packing.size, np.nan, np.float32)
-        terms = Terms(bits, dialling, share, ceiling)
+        terms = Terms(bits, dialling, share)
         return Mixer(self.packing, self.flat.copy(), self.reference, self.next_reference, terms)
 
     def apply(self, pull):

@@ -15,7 +15,7 @@ def unguarded(side, bits):
 
 
 def receive(side, data):
-    mixer = side.mixer(ceiling=guards.ceiling_for_peers(guards.check_model(LAYOUT, side.tensors)))
+    mixer = side.mixer()
     mixer.encode(0)
     mixer.absorb(0, data)
 
@@ -41,6 +41,8 @@ def test_weights_a_million_times_ours_are_refused_unless_ours_are_as_large(bits,
     theirs.tensors[name] *= 1e6
     with pytest.raises(UnsoundError, match="a weight"):
         receive(ours, unguarded(theirs, bits))
+    with pytest.raises(guards.OutlierError):
+        receive(theirs, unguarded(ours, bits))
     ours.tensors[name] *= 1e6
     receive(ours, unguarded(theirs, bits))
 
@@ -49,12 +51,14 @@ def test_weights_a_million_times_ours_are_refused_unless_ours_are_as_large(bits,
 def test_huge_honest_variances_are_mixed(bits):
     a, b = Side(LAYOUT, 1), Side(LAYOUT, 2)
     a.tensors["variance"][...], b.tensors["variance"][...] = 1e18, 3e18
-    assert guards.check_model(LAYOUT, a.tensors) < 10
+    guards.check_model(LAYOUT, a.tensors)
     exchange(a, b, (bits, bits))
     np.testing.assert_allclose(a.tensors["variance"], 2e18, rtol=1e-6)
 
 
-def test_masks_and_empty_tensors_do_not_count_towards_the_largest_weight():
+def test_masks_and_empty_tensors_are_not_judged():
     layout = layout_of({"w": (2,), "empty": (0,)}, unmixed={"mask": (1,)})
     tensors = {"w": np.array([1.0, -4.0]), "empty": np.zeros(0), "mask": np.array([-np.inf])}
-    assert guards.check_model(layout, tensors) == 4
+    guards.check_model(layout, tensors)
+    with pytest.raises(UnsoundError, match='"w" has reached inf'):
+        guards.check_model(layout, {**tensors, "w": np.array([1.0, -np.inf])})

@@ -1,0 +1,1 @@
+"""Accuracy on skewed data against FedAvg, in virtual time."""

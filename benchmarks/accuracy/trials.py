@@ -1,0 +1,124 @@
+"""One trial: a model, a split and a schedule, the same for gossipfl and for FedAvg."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks import fashion, models
+from gossipfl.tasks.data import Split, partition
+
+BATCH = 64
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    split: str  # as --split takes it; or "same" for all data everywhere, or "niid" for NIID-Bench's
+    optimizer: str
+    epochs: float
+    speeds: tuple[float, ...] = (1,) * 8
+    seed: int = 0
+    data: str = fashion.DEFAULT_FOLDER
+
+
+@dataclass(frozen=True)
+class Score:
+    final: float
+    worst_node: float  # each node's own model at its last step
+    seconds: float  # virtual
+    bytes_per_node: float
+    steps_per_exchange: float
+
+
+@lru_cache(maxsize=4)
+def load(folder: str, part: str, unit_pixels: bool) -> fashion.Samples:
+    samples = fashion.load(folder, part)
+    if unit_pixels:
+        samples.images.mul_(fashion.PIXEL_SPREAD).add_(fashion.PIXEL_MEAN)
+    return samples
+
+
+def make_model(name: str, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    if name == "niid":
+        model = nn.Sequential(
+            *(
+                nn.Conv2d(1, 6, 5),
+                nn.MaxPool2d(2),
+                nn.ReLU(),
+                nn.Conv2d(6, 16, 5),
+                nn.MaxPool2d(2),
+                nn.ReLU(),
+            ),
+            *(nn.Flatten(), nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+        )
+    elif name == "batchnorm":
+        model = nn.Sequential(
+            *(nn.Conv2d(1, 16, 5, 2, 2), nn.BatchNorm2d(16), nn.ReLU()),
+            *(nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(32 * 7 * 7, 32), nn.ReLU(), nn.Linear(32, 10)),
+        )
+    else:
+        return models.make_model(name, seed)
+    return model.to(memory_format=torch.channels_last)
+
+
+def split_indices(trial: Trial, labels: np.ndarray) -> list[np.ndarray]:
+    nodes = len(trial.speeds)
+    if trial.split == "same":
+        return [np.arange(len(labels))] * nodes
+    if trial.split != "niid":
+        return partition(labels, nodes, Split.parse(trial.split), trial.seed)
+    # Party i holds class i and one other at random, and each class is shared evenly among its holders.
+    rng = np.random.RandomState(trial.seed)
+    held = [{node, (node + rng.randint(1, 10)) % 10} for node in range(nodes)]
+    parts: list[list[int]] = [[] for _ in range(nodes)]
+    for label in range(10):
+        holders = [node for node in range(nodes) if label in held[node]]
+        for node, share in zip(
+            holders, np.array_split(rng.permutation(np.flatnonzero(labels == label)), len(holders))
+        ):
+            parts[node].extend(share)
+    return [np.array(part) for part in parts]
+
+
+class Learner:
+    """One node's model, optimizer and data."""
+
+    def __init__(self, trial: Trial, node: int) -> None:
+        train = load(trial.data, "train", trial.model == "niid")
+        index = split_indices(trial, train.labels.numpy())[node]
+        self.samples = len(index)
+        self.model = make_model(trial.model, trial.seed)
+        self.optimizer = _optimizer(trial.optimizer, self.model)
+        self._trial = trial
+        self._peak = self.optimizer.param_groups[0]["lr"]
+        ours = fashion.Samples(train.images[index], train.labels[index])
+        self._batches = fashion.batches(ours, min(BATCH, self.samples), 1000 * trial.seed + node)
+
+    def step(self, progress: float) -> int:
+        # NIID-Bench trains at a constant rate; every other trial follows a cosine.
+        factor = 1 if self._trial.optimizer == "niid" else (1 + math.cos(math.pi * progress)) / 2
+        self.optimizer.param_groups[0]["lr"] = self._peak * factor
+        images, labels = next(self._batches)
+        self.optimizer.zero_grad()
+        nn.functional.cross_entropy(self.model(images), labels).backward()
+        self.optimizer.step()
+        return len(labels)
+
+    def accuracy(self) -> float:
+        return fashion.accuracy(self.model, load(self._trial.data, "t10k", self._trial.model == "niid"))
+
+
+def _optimizer(name: str, model: nn.Module) -> Any:
+    if name == "adamw":
+        return torch.optim.AdamW(model.parameters(), 2e-3)
+    rate, decay = (0.01, 1e-5) if name == "niid" else (0.03, 1e-4)
+    return torch.optim.SGD(model.parameters(), rate, momentum=0.9, weight_decay=decay)

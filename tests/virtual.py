@@ -1,0 +1,176 @@
+"""The shipped node on an event loop whose clock jumps to the next deadline, with its network in memory.
+
+Everything above `net/` is the real code. Computing takes no virtual time, so the caller says what a training
+step and an exchange cost.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import selectors
+from pathlib import Path
+from typing import Any, AsyncIterator, Awaitable, Callable, Coroutine, TypeVar
+
+from gossipfl.errors import PeerError
+from gossipfl.net.transport import Endpoint, Target
+from gossipfl.node.context import Context
+from gossipfl.node.core import Core
+from gossipfl.node.opening import Enrolment, open_model
+from gossipfl.node.options import NodeOptions
+from gossipfl.node.stages import Stages
+from gossipfl.node.trainer import Trainer
+from gossipfl.observe.logs import make_log
+from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, Brief
+from gossipfl.protocol.records import Member
+from gossipfl.store.folder import StateFolder
+
+T = TypeVar("T")
+_IDLE_STEP_SECONDS = 0.005
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        if timeout is None:
+            raise RuntimeError("deadlock: nothing is left to wait for")
+        self.now += timeout
+        return super().select(0)
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._clock = _JumpingSelector()
+        super().__init__(self._clock)
+
+    def time(self) -> float:
+        return self._clock.now
+
+    async def run_in_executor(self, _executor: Any, work: Callable[..., T], *arguments: Any) -> T:
+        return work(*arguments)
+
+
+def run_virtually(work: Coroutine[Any, Any, T]) -> T:
+    with contextlib.closing(_VirtualLoop()) as loop:
+        return loop.run_until_complete(work)
+
+
+class _Channel:
+    other: _Channel
+
+    def __init__(self, node: VirtualNode) -> None:
+        self.bytes_sent = 0
+        self._node = node
+        self._inbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+    async def send(self, data: bytes) -> None:
+        self.bytes_sent += len(data)
+        self._node.bytes_sent += len(data)
+        await asyncio.sleep(self._node.network.delay + len(data) / self._node.network.bytes_per_second)
+        self.other._inbox.put_nowait(data)
+
+    async def receive(self, limit: int, timeout: float | None = None) -> bytes:
+        timer = asyncio.get_running_loop().call_later(timeout or self._node.options.timeout, self.abort, "")
+        data = await self._inbox.get()
+        timer.cancel()
+        if data is None or len(data) > limit:
+            self.abort("")
+            raise PeerError("the connection broke")
+        return data
+
+    def abort(self, reason: str) -> None:
+        for end in (self, self.other):
+            end._inbox.put_nowait(None)
+
+
+class VirtualNetwork:
+    def __init__(self, delay: float = 0.0003, bytes_per_second: float = 12.5e6) -> None:
+        self.delay = delay
+        self.bytes_per_second = bytes_per_second
+        self.nodes: dict[str, VirtualNode] = {}
+
+
+class _PricedContext(Context):
+    price: Callable[[], float]
+
+    def cpu_seconds(self) -> float:
+        return self.price()
+
+
+class VirtualNode:
+    """Must be made on the virtual loop. It is its own transport."""
+
+    def __init__(
+        self, network: VirtualNetwork, options: NodeOptions, folder: Path, seed: int, exchange_seconds: float
+    ) -> None:
+        rng = random.Random(seed)
+        self.network = network
+        self.options = options
+        self.bytes_sent = 0
+        self.trainer = Trainer()
+        self._folder = StateFolder(folder)
+        me = Member(f"{rng.getrandbits(64):016x}", folder.name)
+        self.context = _PricedContext(
+            me, options, make_log(options.log_level, "text"), self, self.trainer, rng
+        )
+        self.core = Core(self.context, self._folder, Brief(), lambda: self.bytes_sent)
+        self.context.price = lambda: exchange_seconds * self.core.totals().exchanges
+        self._stages = Stages(self.core)
+
+    async def enrol(self, enrolment: Enrolment) -> None:
+        self.core.start()
+        self.core.attach(enrolment, open_model(enrolment, None, self._folder, self.context.log, fresh=False))
+        for other in self.network.nodes:
+            self.core.membership.hint(Target(other, ()))
+        self.network.nodes[self.context.fleet.me.id] = self
+        await self._idling(self._stages.begin())
+
+    @property
+    def progress(self) -> float:
+        return self.context.fleet.outlook.progress(self.trainer.samples)
+
+    @property
+    def done(self) -> bool:
+        return self.context.fleet.outlook.done(self.trainer.samples)
+
+    async def finish(self) -> None:
+        await self._idling(self._stages.await_others(may_resume=False))
+        await self._idling(self._stages.hand_over())
+        await self._idling(self.core.leave())
+        del self.network.nodes[self.context.fleet.me.id]
+        await self.context.close()
+        self._folder.close()
+
+    @contextlib.asynccontextmanager
+    async def open(self, target: Target) -> AsyncIterator[_Channel]:
+        peer = self.network.nodes.get(target.id)
+        if peer is None:
+            await asyncio.sleep(self.network.delay)
+            raise PeerError("no one listens there")
+        ours, theirs = _Channel(self), _Channel(peer)
+        ours.other, theirs.other = theirs, ours
+        peer.context.spawn(peer._answer(theirs))
+        try:
+            yield ours
+        except BaseException:
+            ours.abort("")
+            raise
+
+    def remember(self, peer: str, endpoint: Endpoint) -> None:
+        """Nodes are reached by id here."""
+
+    async def _answer(self, channel: _Channel) -> None:
+        try:
+            await self.core.handle(channel, await channel.receive(MAX_MESSAGE_BYTES))
+        except PeerError:
+            channel.abort("")
+
+    async def _idling(self, work: Awaitable[T]) -> T:
+        """Waits as a parked trainer does, running the node's jobs."""
+        task = asyncio.ensure_future(work)
+        while not task.done():
+            await asyncio.wait([task], timeout=_IDLE_STEP_SECONDS)
+            self.trainer.step(0)
+        return task.result()
