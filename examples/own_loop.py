@@ -23,7 +23,7 @@ loader = DataLoader(train_set, batch_size=64, shuffle=True)
 model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
-with gossipfl.join(model, optimizer, samples=len(train_set), name="circle") as node:
+with gossipfl.join(model, optimizer, samples=len(train_set)) as node:
     for epoch in range(10):
         for x, y in loader:
             optimizer.zero_grad()

@@ -1,6 +1,6 @@
 """A task file: a model and this device's data. Start it on each device with
 
-    gossipfl run examples/task.py
+    gossipfl run examples/task.py --name spirals
 
 The data here is made up, so that the example runs anywhere: points on three spiral arms.
 """

@@ -37,7 +37,7 @@ class Task:
 
 
 def default_optimizer(model: torch.nn.Module, lr: float | None, *, supplied: bool) -> torch.optim.Optimizer:
-    """Not Adam: it scales the faint gradients of a node's absent classes up to full size, and unlearns them."""
+    """Not Adam, which scales the faint gradients of a node's absent classes up, and so unlearns them."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rate = lr or (_FINE_TUNING_RATE if supplied else _PEAK_RATE)
     return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=1e-4)

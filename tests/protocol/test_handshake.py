@@ -29,8 +29,8 @@ CASES = {
     "another layout": ({}, {"layout": "2b", "work": 900}, NOTHING, ""),
     "no models yet": ({"layout": ""}, {"layout": ""}, NOTHING, ""),
     "a node that left": ({}, {"state": State.LEFT, "work": 900}, NOTHING, ""),
-    "the start id breaks a tie": ({}, {"lineage": OTHER}, TAKE, "random starts"),
-    "work beats the start id": ({"lineage": OTHER}, {"work": 1}, TAKE, "random starts"),
+    "the start id breaks a tie": ({}, {"lineage": OTHER}, TAKE, "different starts"),
+    "work beats the start id": ({"lineage": OTHER}, {"work": 1}, TAKE, "different starts"),
     "supplied weights beat work": ({"work": 900}, {"lineage": Lineage(0, True, "01")}, TAKE, "supplied"),
     "a generation beats all": (
         {"work": 900, "lineage": Lineage(0, True, "ff")},
