@@ -62,6 +62,7 @@ class Exchanges:
         fleet, now = self._context.fleet, self._context.now()
         live = frozenset(member.id for member in fleet.table.live(now))
         self._partners.keep_only(live)
+        self._transfers.intervals.keep_only(live)
         if self._claim is None:
             self._transfers.references.prune(
                 frozenset(m.id for m in fleet.neighbours(now)), _GUEST_REFERENCES

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import weakref
 from dataclasses import replace
 from typing import Callable
 
@@ -40,7 +41,8 @@ class Keeper:
         self._adapter: Adapter = opening.adapter
         self._untrained_optimizer = opening.untrained_optimizer
         self._totals = totals
-        self._good = self._saved = opening.checkpoint
+        self._good = opening.checkpoint
+        self._saved = weakref.ref(self._good)  # weak, or an old snapshot would stay in memory
         self._era = 0  # counts replacements of the model; a capture from an earlier era is worthless
         self._saved_at = context.now()
         self._warned_at = -_QUIET_SECONDS
@@ -102,14 +104,14 @@ class Keeper:
         async with self._saving:
             good, self._saved_at = self._good, self._context.now()
             worthless = not (good.parcel.work or good.parcel.lineage.generation)
-            if good is self._saved or worthless or self._stopped:
+            if good is self._saved() or worthless or self._stopped:
                 return
             try:
                 checkpoint = replace(good, totals=self._totals())
                 await asyncio.get_running_loop().run_in_executor(
                     None, self._folder.checkpoints.save, checkpoint
                 )
-                self._saved = good
+                self._saved = weakref.ref(good)
                 self._context.log.debug("checkpoint saved", work=good.parcel.work)
             except OSError as error:
                 self._context.log.error(

@@ -89,7 +89,7 @@ class TaskOptions:
     epochs: float = _option(10.0, values.amount(), "N", "Passes over the whole fleet's data.")
     batch: int = _option(64, values.whole(1, 2**20), "N", "Samples per step.")
     lr: float | None = _option(
-        None, values.amount(), "RATE", "The peak learning rate; 0.1, or 0.01 from a model file."
+        None, values.amount(), "RATE", "The peak learning rate; 0.05, or 0.01 from a model file."
     )
     imgsz: int | None = _option(None, values.whole(1, 4096), "PIXELS", "The size that images are scaled to.")
     device: str | None = _option(

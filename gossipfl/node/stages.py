@@ -124,6 +124,7 @@ class Stages:
         # If the publisher is live but cannot be reached, we publish too, and the greater record wins.
         await self._until_transferred(lambda: interrupted() or our_turn(), self._agreement_seconds)
         if not interrupted():
+            core.transfers.references.clear()  # makes room for the file
             await core.keeper.publish()
 
     async def _give_up(self) -> None:

@@ -11,7 +11,7 @@ from gossipfl.net.transport import Channel
 from gossipfl.node.context import Context
 from gossipfl.node.keeper import Keeper
 from gossipfl.node.trainer import TrainerAwayError, patience_for
-from gossipfl.protocol import handshake, messages
+from gossipfl.protocol import handshake, messages, trend
 from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, Answer, Offer, Parcel, Receipt
 from gossipfl.protocol.records import Member
 from gossipfl.weights import codec, guards, tensor_bytes
@@ -32,6 +32,7 @@ class Transfers:
         self._packing = Packing(keeper.layout)
         self._flat = self._packing.zeros()  # holds the snapshot, and then the pull
         self.references = References(self._packing)
+        self.intervals = trend.Intervals()
         self.exchanges = 0
 
     async def mix(self, channel: Channel, offer: Offer, answer: Answer, *, dialling: bool) -> bool:
@@ -39,10 +40,13 @@ class Transfers:
         context, packing, flat = self._context, self._packing, self._flat
         theirs = answer.member if dialling else offer.member
         used = handshake.common_reference(offer.references, answer.references)
+        samples = context.trainer.samples
+        carried = trend.part_carried(context.fleet.me, context.fleet.mixing(context.now())) if used else 0.0
         terms = Terms(
             bits=context.options.bits if used else 32,
             dialling=dialling,
             dialler_share=handshake.dialler_share(offer.member, answer.member),
+            trend=carried * self.intervals.recent_share(theirs.id, samples),
         )
         reference, next_reference = self.references.get(theirs.id, used), self.references.blank()
         mixer = Mixer(packing, flat, reference, next_reference, terms)
@@ -59,6 +63,7 @@ class Transfers:
         if pull.share:
             context.trainer.submit(lambda: self._adapter.apply(packing, pull))
         self.references.add(theirs.id, used, offer.exchange, next_reference)
+        self.intervals.note(theirs.id, samples)
         self.exchanges += 1
         context.refresh()
         context.fleet.mixed(theirs, context.now())
@@ -75,12 +80,13 @@ class Transfers:
         self._context.fleet.met(self._context.now())
 
     async def take(self, channel: Channel, theirs: Member, reason: str) -> None:
+        # They would be far from the new model, and their memory is needed for it.
+        self.references.clear()
         parcel = messages.expect(
             Parcel, await channel.receive(MAX_MESSAGE_BYTES, self._wait_for_whole(theirs))
         )
         data = await channel.receive(8 * self._keeper.layout.size + tensor_bytes.MAX_HEADER_BYTES)
         await self._keeper.adopt(parcel, data, theirs, reason)
-        self.references.clear()  # far from the new model, they would make the next differences coarse
         self._context.fleet.met(self._context.now())
         await channel.send(messages.pack(Receipt()))
 

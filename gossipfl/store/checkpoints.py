@@ -11,7 +11,7 @@ import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Iterator
 
 import msgspec
 import numpy as np
@@ -58,7 +58,7 @@ class _Record:
     crc32: int
 
 
-def dump_checkpoint(checkpoint: Checkpoint) -> bytes:
+def checkpoint_pieces(checkpoint: Checkpoint) -> Iterator[bytes]:
     snapshot = checkpoint.snapshot
     tensors = {f"model/{name}": array for name, array in snapshot.tensors.items()}
     tensors.update({f"optimizer/{name}": array for name, array in snapshot.optimizer.tensors.items()})
@@ -71,7 +71,7 @@ def dump_checkpoint(checkpoint: Checkpoint) -> bytes:
         _crc(tensors),
     )
     text = msgspec.json.encode(record)
-    return tensor_bytes.dump(tensors, {_METADATA_KEY: text.decode(), _CHECKSUM_KEY: str(zlib.crc32(text))})
+    return tensor_bytes.pieces(tensors, {_METADATA_KEY: text.decode(), _CHECKSUM_KEY: str(zlib.crc32(text))})
 
 
 def parse_checkpoint(data: bytes) -> Checkpoint:
@@ -117,7 +117,7 @@ class Checkpoints:
         self._folder.mkdir(exist_ok=True)
         earlier = self._numbered()
         number = earlier[-1][0] + 1 if earlier else 1
-        write_atomically(self._folder / f"{number:06}.safetensors", dump_checkpoint(checkpoint))
+        write_atomically(self._folder / f"{number:06}.safetensors", checkpoint_pieces(checkpoint))
         for _, path in earlier[: 1 - _KEPT]:
             path.unlink()
 

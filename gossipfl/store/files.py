@@ -6,11 +6,14 @@ import contextlib
 import os
 import secrets
 from pathlib import Path
+from typing import Iterable
 
 PARTIAL_SUFFIX = ".partial"
 
 
-def write_atomically(path: Path, data: bytes, *, mode: int = 0o666, replace: bool = True) -> None:
+def write_atomically(
+    path: Path, data: bytes | Iterable[bytes], *, mode: int = 0o666, replace: bool = True
+) -> None:
     """A power cut leaves the old file or the new one, never a part.
 
     With `replace` off, raises FileExistsError if another process got there first.
@@ -19,7 +22,7 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o666, replace: boo
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         (os.replace if replace else os.link)(partial, path)

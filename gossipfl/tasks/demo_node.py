@@ -37,7 +37,7 @@ def _task_options(folder: Path, index: int) -> TaskOptions:
         model="mlp",
         epochs=70,
         batch=32,
-        lr=0.05,
+        lr=0.1,
         device="cpu",
         shard=shard,
         split="classes:4",

@@ -13,7 +13,7 @@ from gossipfl.errors import GossipError
 from gossipfl.node.session import Session
 from gossipfl.tasks.scores import Batch, Loss
 
-_PEAK_RATE, _FINE_TUNING_RATE = 0.1, 0.01
+_PEAK_RATE, _FINE_TUNING_RATE = 0.05, 0.01
 _MAX_GRADIENT_NORM = 2.0
 _WARM_UP_STEPS = 20  # of this process, so that a new optimizer does not shake a trained model
 _EVALUATIONS = 10  # in a run, at most

@@ -33,6 +33,7 @@ class Terms:
     bits: int  # of what we send; the peer chooses its own
     dialling: bool
     dialler_share: float  # s
+    trend: float = 0.0  # the part of the reference's movement that is added to our pull
 
 
 class Mixer:
@@ -81,6 +82,11 @@ class Mixer:
         next_reference = part.view(self._next_reference)
         np.add(reference[:edge], a[:edge], out=next_reference[:edge])
         next_reference[edge:] = a[edge:]
+
+        if self._terms.trend:
+            a[edge : part.weights] -= reference[edge : part.weights]
+            a *= np.float32(self._terms.trend)
+            pull[: part.weights] += a[: part.weights]
 
     def pull(self) -> Pull:
         return Pull(self._snapshot, self._share)

@@ -47,3 +47,4 @@ class References:
 
     def clear(self) -> None:
         self._by_peer.clear()
+        self._spare = None

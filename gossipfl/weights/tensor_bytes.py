@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Dict, Mapping
+from typing import Any, Dict, Iterator, Mapping
 
 import numpy as np
 import safetensors.numpy
@@ -20,6 +20,26 @@ def dump(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -
     # Some safetensors releases silently scramble arrays that are not C-contiguous.
     contiguous = {name: np.require(array, requirements="C") for name, array in tensors.items()}
     return safetensors.numpy.save(contiguous, metadata)
+
+
+def pieces(tensors: Mapping[str, Array], metadata: dict[str, str]) -> Iterator[bytes]:
+    """What `dump` gives, in pieces that copy nothing.
+
+    The library would hold two more copies of everything in memory, or write the file itself, which reports
+    no error number for a full disk.
+    """
+    header: dict[str, Any] = {"__metadata__": metadata}
+    arrays, start = [], 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # keeps each one aligned
+        array = np.require(tensors[name], tensors[name].dtype.newbyteorder("<"), requirements="C")
+        kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": [start, start + array.nbytes]}
+        arrays.append(array.reshape(-1).view(np.uint8).data)
+        start += array.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    yield from arrays
 
 
 def load(data: bytes) -> Tensors:

@@ -5,8 +5,12 @@ import pytest
 
 from gossipfl.errors import UsageError
 from gossipfl.store import checkpoints
-from gossipfl.store.checkpoints import Checkpoints, dump_checkpoint, parse_checkpoint
+from gossipfl.store.checkpoints import Checkpoints, checkpoint_pieces, parse_checkpoint
 from tests.store.helpers import checkpoint, contents
+
+
+def dump_checkpoint(checkpoint):
+    return b"".join(checkpoint_pieces(checkpoint))
 
 
 def saved(folder, *works):

@@ -19,8 +19,15 @@ from gossipfl.weights import tensor_bytes
     )
 )
 def test_arrays_keep_their_type_shape_and_bits(array):
-    loaded = tensor_bytes.load(tensor_bytes.dump({"x": array}))["x"]
-    assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (array.dtype, array.shape, array.tobytes())
+    tensors = {"odd": np.ones(3, np.int8), "x": array, "é": array.T}
+    for data in (tensor_bytes.dump(tensors), b"".join(tensor_bytes.pieces(tensors, {}))):
+        for name, loaded in tensor_bytes.load(data).items():
+            given = tensors[name]
+            assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (
+                given.dtype,
+                given.shape,
+                given.tobytes(),
+            )
 
 
 def test_arrays_that_are_not_contiguous_keep_their_values():

@@ -1,0 +1,48 @@
+"""Winning back the steps that a fleet loses by sharing them out.
+
+N nodes on the same data each take 1/N of the steps, and averaging moves the model only as far as one of them
+does. So each exchange also adds a part of the pair's movement since their last one. A part of 1 - 1/N, fed
+back on itself, makes the model move N times as far wherever the nodes agree on the direction.
+
+Nodes with different data do without: there, it amplified the swings between their classes.
+"""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from gossipfl.protocol.records import Member, State
+
+_MAX_PART = 0.7  # nearer to 1, the model overshoots
+_BREAK = 4  # an interval this many times the last was a partition or a pause, and shows no trend
+
+
+def part_carried(ours: Member, mixing: Sequence[Member]) -> float:
+    """`mixing` are the other nodes that train with us. A slow node counts as a fraction of one."""
+    speeds = [member.speed for member in (ours, *mixing) if member.state is State.TRAINING]
+    same_data = all(member.data_id == ours.data_id for member in mixing)
+    if ours.state is not State.TRAINING or not same_data or not any(speeds):
+        return 0.0
+    return min(1 - sum(speed**2 for speed in speeds) / sum(speeds) ** 2, _MAX_PART)
+
+
+class Intervals:
+    """Our sample count at each peer's last exchange."""
+
+    def __init__(self) -> None:
+        self._at: dict[str, int] = {}
+        self._last = 0
+        self._last_interval = 0
+
+    def recent_share(self, peer: str, samples: int) -> float:
+        """How much of the pair's movement fell after our last exchange with anyone."""
+        interval = samples - self._last
+        if peer not in self._at or not 0 < interval <= _BREAK * self._last_interval:
+            return 0.0
+        return interval / (samples - self._at[peer])
+
+    def note(self, peer: str, samples: int) -> None:
+        self._last_interval, self._last, self._at[peer] = samples - self._last, samples, samples
+
+    def keep_only(self, peers: frozenset[str]) -> None:
+        self._at = {peer: samples for peer, samples in self._at.items() if peer in peers}

@@ -1,0 +1,35 @@
+import pytest
+
+from gossipfl.protocol.records import State
+from gossipfl.protocol.trend import Intervals, part_carried
+from tests.protocol.helpers import row
+
+
+def twin(name, speed, **fields):
+    return row(name, **{"speed": speed, "data_id": "same", "state": State.TRAINING, **fields})
+
+
+@pytest.mark.parametrize(("speeds", "gain"), [((5,), 1), ((5, 5), 2), ((5, 5, 5), 3), ((10, 1), 121 / 101)])
+def test_fed_back_on_itself_the_part_restores_the_sum_of_the_nodes_steps(speeds, gain):
+    ours, *others = (twin(f"a{index}", speed) for index, speed in enumerate(speeds))
+    assert 1 / (1 - part_carried(ours, others)) == pytest.approx(gain)
+
+
+def test_the_part_stays_well_below_one_in_a_large_fleet():
+    assert 0.5 < part_carried(twin("a", 1), [twin("b", 1)] * 99) < 0.8
+
+
+def test_nothing_is_carried_among_different_data_after_training_or_before_speeds_are_known():
+    assert part_carried(twin("a", 1), [twin("b", 1), twin("c", 1, data_id="other")]) == 0
+    assert part_carried(twin("a", 1, state=State.FINISHING), [twin("b", 1), twin("c", 1)]) == 0
+    assert part_carried(twin("a", 0), [twin("b", 0)]) == 0
+
+
+def test_only_the_last_intervals_share_of_a_pairs_movement_counts_and_none_after_a_break():
+    intervals = Intervals()
+    assert intervals.recent_share("b", 100) == 0
+    for peer, samples in (("b", 100), ("c", 200), ("d", 300)):
+        intervals.note(peer, samples)
+    assert intervals.recent_share("b", 400) == pytest.approx(1 / 3)
+    assert intervals.recent_share("d", 400) == 1
+    assert intervals.recent_share("d", 300) == intervals.recent_share("d", 5000) == 0
