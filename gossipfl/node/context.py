@@ -49,6 +49,7 @@ class Context:
         self._worker = ThreadPoolExecutor(1, "gossipfl-arrays")
         self._worker_seconds = 0.0
         self._warned: set[str] = set()
+        self._napping: set[asyncio.Future[None]] = set()
 
     def refresh(self) -> Member:
         """Our row as of now."""
@@ -79,6 +80,21 @@ class Context:
                 return False
             await asyncio.sleep(_POLL_SECONDS if waited < 5 else 5 * _POLL_SECONDS)
         return True
+
+    async def nap(self, seconds: float) -> None:
+        """Sleeps, but no longer than until the fleet changes. Polling instead would cost more than mixing."""
+        woken = asyncio.get_running_loop().create_future()
+        timer = asyncio.get_running_loop().call_later(seconds, _wake, woken)
+        self._napping.add(woken)
+        try:
+            await woken
+        finally:
+            timer.cancel()
+            self._napping.discard(woken)
+
+    def changed(self) -> None:
+        for woken in self._napping:
+            _wake(woken)
 
     async def request(self, channel: Channel, message: Message, reply: type[M]) -> M:
         await channel.send(messages.pack(message))
@@ -143,3 +159,8 @@ class Context:
         error = None if task.cancelled() else task.exception()
         if error:
             self.report_fault(error)
+
+
+def _wake(woken: asyncio.Future[None]) -> None:
+    if not woken.done():
+        woken.set_result(None)

@@ -21,7 +21,7 @@ from gossipfl.protocol.records import MAX_METRICS, State
 from gossipfl.store.checkpoints import Totals
 from gossipfl.store.folder import StateFolder
 
-_TICK_SECONDS = 0.2
+_TICK_SECONDS = 0.5
 _GOODBYE_SECONDS = 1.0
 _METRICS_SECONDS = 30.0
 
@@ -40,7 +40,6 @@ class Core:
         self.membership = Membership(context)
         self.introductions = Introductions(context, brief)
         self.attached = False
-        self.peer_names: tuple[str, ...] = ()  # for other threads to read
         self._bytes_sent = bytes_sent
         self._earlier = Totals()
         self._work_at_our_end = 0
@@ -75,6 +74,8 @@ class Core:
         if state is State.FINISHING:
             self._work_at_our_end = self.context.fleet.ledger.total()
         self.keep_row_true()
+        self.membership.note_changes()
+        self.context.changed()
         self.membership.announce()
 
     async def handle(self, channel: Channel, data: bytes) -> None:
@@ -148,7 +149,6 @@ class Core:
         left_behind = others_train and finish.should_follow(self._work_at_our_end, fleet.ledger.total())
         if me.state is State.FINISHING and left_behind:
             fleet.update(state=State.FOLLOWING)
-        self.peer_names = tuple(sorted(member.node for member in fleet.peers(now)))
         context.refresh()
 
     def _model_replaced(self) -> None:
@@ -168,7 +168,7 @@ class Core:
         trainer.measure(context.now())
         context.fleet.update(speed=trainer.speed, step_seconds=trainer.step_seconds)
         self.keep_row_true()
-        self.membership.log_changes()
+        self.membership.note_changes()
         if self.attached:
             self.exchanges.tidy()
         await asyncio.sleep(_TICK_SECONDS)

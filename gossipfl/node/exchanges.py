@@ -17,7 +17,8 @@ from gossipfl.protocol.neighbours import Partners
 from gossipfl.protocol.pace import Pace
 from gossipfl.protocol.records import Member, State
 
-_IDLE_SECONDS = 0.05
+_IDLE_SECONDS = 0.25
+_RETRY_SECONDS = 0.05
 _CONNECT_GRACE_SECONDS = 0.25  # a dial that takes longer goes on beside the next
 _GIVE_SECONDS = 1.0  # a node that lacks a model normally asks; offering ours is for those that cannot
 _FOLLOW_SECONDS = 0.2  # a follower's exchanges cost a trainer's time and teach it nothing
@@ -31,6 +32,7 @@ class _Claim:
     channel: Channel
     agreed: bool  # the handshake is over
     whole: bool = False  # and a whole model is on its way
+    cpu_before: float = 0.0
 
 
 class Exchanges:
@@ -45,7 +47,6 @@ class Exchanges:
         self._free.set()
         self._dialling: set[str] = set()
         self._gave_at = context.now()
-        self._charged_cpu: float | None = None
         self._closed = False
 
     @property
@@ -75,8 +76,8 @@ class Exchanges:
         context = self._context
         peer = self._choose(context.now())
         if peer is None:
-            rest = self._pace.wait(context.now()) * context.rng.uniform(1, 1.2)
-            await asyncio.sleep(min(rest or self._partners.soonest(context.now()), _IDLE_SECONDS))
+            rest = self._rest(context.now()) * context.rng.uniform(1, 1.2)
+            await context.nap(rest or min(self._partners.soonest(context.now()), _IDLE_SECONDS))
         else:
             self._dialling.add(peer.id)
             await asyncio.wait([context.spawn(self._dial(peer))], timeout=_CONNECT_GRACE_SECONDS)
@@ -106,6 +107,12 @@ class Exchanges:
             raise
         finally:
             self._release(claim)
+            if me.state is not State.TRAINING:
+                context.changed()  # with no rest to take, it may dial at once
+
+    def _rest(self, now: float) -> float:
+        """Only training has time to lose."""
+        return self._pace.wait(now) if self._context.fleet.me.state is State.TRAINING else 0.0
 
     def _choose(self, now: float) -> Member | None:
         if self._claim or self._closed:
@@ -124,7 +131,7 @@ class Exchanges:
         if fleet.me.state is State.FOLLOWING:
             source = partners.most_recent(fleet.mixing(now))  # always the same one, to reuse the reference
             return least_recent([source]) if source else None
-        if not fleet.me.mixes or (fleet.me.state is State.TRAINING and self._pace.wait(now)):
+        if not fleet.me.mixes or self._rest(now):
             return None
         neighbours = fleet.neighbours(now)
         cut_off = all(partners.failing(member.id) for member in neighbours)
@@ -169,13 +176,9 @@ class Exchanges:
         claim.whole = decision.action in (Action.TAKE, Action.GIVE)
         if decision.action is Action.MIX:
             began, sent = context.now(), channel.bytes_sent
-            cpu = context.cpu_seconds() if self._charged_cpu is None else self._charged_cpu
             first_contact = await transfers.mix(channel, offer, answer, dialling=dialling)
-            # Everything the node did since the last exchange is charged, so the share bounds all of it.
-            self._charged_cpu = context.cpu_seconds()
-            self._pace.spend(
-                (self._charged_cpu - cpu) / (_FIRST_CONTACT_DISCOUNT if first_contact else 1), began
-            )
+            cpu = context.cpu_seconds() - claim.cpu_before
+            self._pace.spend(cpu / (_FIRST_CONTACT_DISCOUNT if first_contact else 1), began)
             self._partners.succeeded(theirs.id, context.now())
             if not ours.mixes:
                 self._partners.defer(theirs.id, max(_FOLLOW_SECONDS, 4 * self._pace.interval), context.now())
@@ -183,7 +186,7 @@ class Exchanges:
                 "exchanged",
                 peer=theirs.node,
                 seconds=context.now() - began,
-                cpu_seconds=self._charged_cpu - cpu,
+                cpu_seconds=cpu,
                 bytes_sent=channel.bytes_sent - sent,
                 first_contact=first_contact,
             )
@@ -193,14 +196,14 @@ class Exchanges:
         elif decision.action is Action.GIVE:
             await transfers.give(channel, theirs)
         else:
-            self._partners.defer(theirs.id, _IDLE_SECONDS, context.now())
+            self._partners.defer(theirs.id, _RETRY_SECONDS, context.now())
 
     def _failed(self, peer: Member, error: Exception) -> None:
         self._partners.failed(peer.id, self._context.now())
         self._context.log.debug("exchange failed", peer=peer.node, detail=str(error))
 
     def _hold(self, claim: _Claim) -> _Claim:
-        self._claim = claim
+        self._claim, claim.cpu_before = claim, self._context.cpu_seconds()
         self._free.clear()
         return claim
 

@@ -15,6 +15,7 @@ from gossipfl.protocol.records import Member, State
 from gossipfl.weights.layout import Layout, listing
 
 _ASK_SECONDS = 0.15
+_EXPLAIN_SECONDS = 2.0
 _MAX_ASKED = 64  # at a time
 
 # Given our brief and then our peers', returns the settled one.
@@ -86,7 +87,7 @@ class Introductions:
             with contextlib.suppress(PeerError):
                 async with context.transport.open(Target.of(member)) as channel:
                     self._report(await context.request(channel, self._description(), Describe))
-        await asyncio.sleep(_ASK_SECONDS * 2)
+        await context.nap(_EXPLAIN_SECONDS)
 
     async def answer_describe(self, channel: Channel, theirs: Describe) -> None:
         await channel.send(messages.pack(self._description()))

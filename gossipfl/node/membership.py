@@ -34,6 +34,7 @@ class Membership:
         self._swapping: set[Target] = set()
         self._live: dict[str, Member] = {}
         self._ever_met = False
+        self.peer_names: tuple[str, ...] = ()  # for other threads to read
 
     @property
     def introduced(self) -> bool:
@@ -75,7 +76,7 @@ class Membership:
         self._hear(sync)
         await channel.send(messages.pack(self._our_table()))
 
-    def log_changes(self) -> None:
+    def note_changes(self) -> None:
         context = self._context
         live = {member.id: member for member in context.fleet.table.live(context.now())}
         for member in (live[key] for key in live.keys() - self._live.keys()):
@@ -90,6 +91,7 @@ class Membership:
                     "peer lost", peer=member.node, detail="It stopped answering. Training goes on."
                 )
         self._live = live
+        self.peer_names = tuple(sorted(member.node for member in context.fleet.peers(context.now())))
 
     def _due_contacts(self) -> list[_Contact]:
         now, table = self._context.now(), self._context.fleet.table
@@ -145,4 +147,5 @@ class Membership:
     def _hear(self, sync: Sync) -> None:
         self._context.fleet.hear_sync(sync, self._context.now())
         self._context.refresh()
-        self.log_changes()
+        self._context.changed()
+        self.note_changes()

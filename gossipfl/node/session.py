@@ -123,7 +123,7 @@ class Session:
 
     @property
     def peers(self) -> list[str]:
-        return list(self._core.peer_names) if self._host else []
+        return list(self._core.membership.peer_names) if self._host else []
 
     @property
     def waiting_for(self) -> str:

@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterator, TypeVar
 
 T = TypeVar("T")
 
-_SPEED_WINDOW_SECONDS = 0.5
+_SPEED_WINDOW_SECONDS = 0.4
 _MIN_PATIENCE_SECONDS = 1.0
 _MAX_STEP_SECONDS = 120.0
 

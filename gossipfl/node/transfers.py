@@ -40,6 +40,8 @@ class Transfers:
         context, packing, flat = self._context, self._packing, self._flat
         theirs = answer.member if dialling else offer.member
         used = handshake.common_reference(offer.references, answer.references)
+        if used and used not in self.references.ids(theirs.id):
+            raise PeerError("we let go of our references during the handshake")
         samples = context.trainer.samples
         carried = trend.part_carried(context.fleet.me, context.fleet.mixing(context.now())) if used else 0.0
         terms = Terms(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-CPU_SHARE = 0.04
+CPU_SHARE = 0.03  # adding the pulls, swapping tables and checking the model take about 1% more
 _MIN_SECONDS = 0.005  # between exchanges, however cheap they are
 
 
