@@ -1,3 +1,3 @@
-from gossipfl.cli.main import main
+from gossipfl.cli.entry import main
 
 main()

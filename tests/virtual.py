@@ -17,10 +17,12 @@ from gossipfl.errors import PeerError
 from gossipfl.net.transport import Endpoint, Target
 from gossipfl.node.context import Context
 from gossipfl.node.core import Core
+from gossipfl.node.finish import Finish
 from gossipfl.node.opening import Enrolment, open_model
 from gossipfl.node.options import NodeOptions
-from gossipfl.node.stages import Stages
+from gossipfl.node.start import Start
 from gossipfl.node.trainer import Trainer
+from gossipfl.node.waits import Waits
 from gossipfl.observe.logs import make_log
 from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, Brief
 from gossipfl.protocol.records import Member
@@ -117,7 +119,7 @@ class VirtualNode:
         )
         self.core = Core(self.context, self._folder, Brief(), lambda: self.bytes_sent)
         self.context.price = lambda: exchange_seconds * self.core.totals().exchanges
-        self._stages = Stages(self.core)
+        self._start, self._finish = Start(self.core, Waits(self.core)), Finish(self.core, Waits(self.core))
 
     async def enrol(self, enrolment: Enrolment) -> None:
         self.core.start()
@@ -125,7 +127,7 @@ class VirtualNode:
         for other in self.network.nodes:
             self.core.membership.hint(Target(other, ()))
         self.network.nodes[self.context.fleet.me.id] = self
-        await self._idling(self._stages.begin())
+        await self._idling(self._start.begin())
 
     @property
     def progress(self) -> float:
@@ -136,8 +138,8 @@ class VirtualNode:
         return self.context.fleet.outlook.done(self.trainer.samples)
 
     async def finish(self) -> None:
-        await self._idling(self._stages.await_others(may_resume=False))
-        await self._idling(self._stages.hand_over())
+        await self._idling(self._finish.await_others(may_resume=False))
+        await self._idling(self._finish.hand_over())
         await self._idling(self.core.leave())
         del self.network.nodes[self.context.fleet.me.id]
         await self.context.close()

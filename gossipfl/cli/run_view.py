@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gossipfl.tasks.loop import Loop
 
 _FRAMES_PER_SECOND = 4
+_PER_DEVICE_FLAGS = ("--node", "--port", "--interface", "--device", "--project")
 _RATE_FRAMES = 30 * _FRAMES_PER_SECOND
 
 
@@ -54,15 +55,15 @@ class RunView(Watcher):
     def say(self, topic: str, text: str) -> None:
         self._builtin |= topic == "Data"
         with contextlib.suppress(OSError):
-            print(f"{topic:9}{printable(text)}", flush=True)
+            print(f"{topic:9}{printable(text)}".rstrip(), flush=True)
 
     def opened(self, session: Session) -> None:
         if session.new_key and sys.stdout.isatty():  # never into a file or a pipe, which may be a log
             self.say("Key", "A new one was made. On every other device, run:")
-            self.say("", f"GOSSIPFL_KEY={session.new_key.text} gossipfl {shlex.join(sys.argv[1:])}")
+            self.say("", f"export GOSSIPFL_KEY={session.new_key.text}; gossipfl {_for_others(sys.argv[1:])}")
 
     def training(self, session: Session, loop: Loop) -> None:
-        if self._with_bar:
+        if self._with_bar and not self._live:
             self._live = Live(
                 console=self._console,
                 get_renderable=lambda: self._bar(session, loop),
@@ -102,6 +103,12 @@ class RunView(Watcher):
         self.say(
             "Model", f"{folder.shown / folder.model.name} (sha256 {outcome.model_sha256[:12]}, {shared})"
         )
+        if not outcome.final:
+            self.say("Warning", "This is not the fleet's final model. Run the same command again to get it.")
+        elif not (outcome.agreed_with or totals.exchanges or session.options.no_mdns):
+            self.say(
+                "Note", "No other node took part. To train together, start each with --fresh --wait-for N."
+            )
         if self._builtin:
             self.say("Next", f"gossipfl predict INPUT --model {shlex.quote(str(folder.shown))}")
 
@@ -135,3 +142,17 @@ class RunView(Watcher):
         if progress <= earlier or now - then < 1:
             return ""
         return f"{words.duration((1 - progress) * (now - then) / (progress - earlier))} left"
+
+
+def _for_others(arguments: list[str]) -> str:
+    """This command, without what holds for this device alone."""
+    kept: list[str] = []
+    rest = iter(arguments)
+    for word in rest:
+        flag, joined, value = word.partition("=")
+        if flag in (*_PER_DEVICE_FLAGS, "--shard"):
+            value = value if joined else next(rest, "")
+            kept += [flag, f"I/{value.rpartition('/')[2]}"] if flag == "--shard" else []
+        else:
+            kept.append(word)
+    return shlex.join(kept)

@@ -56,6 +56,12 @@ class Context:
         self.fleet.count(self.trainer.samples)
         return self.fleet.refresh(self.now())
 
+    def live(self) -> list[Member]:
+        return self.fleet.table.live(self.now())
+
+    def peers(self) -> list[Member]:
+        return self.fleet.peers(self.now())
+
     def cpu_seconds(self) -> float:
         """All the processor time that this node has taken from training so far."""
         return time.thread_time() + self._worker_seconds + self.trainer.cpu_seconds

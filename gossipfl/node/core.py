@@ -17,7 +17,7 @@ from gossipfl.node.transfers import Transfers
 from gossipfl.observe.metrics import append_row
 from gossipfl.protocol import finish, generations, messages
 from gossipfl.protocol.messages import Answer, Brief, Describe, Introduce, Offer, Sync
-from gossipfl.protocol.records import MAX_METRICS, State
+from gossipfl.protocol.records import MAX_METRICS, Member, State
 from gossipfl.store.checkpoints import Totals
 from gossipfl.store.folder import StateFolder
 
@@ -54,7 +54,7 @@ class Core:
         self._earlier = checkpoint.totals
         self.keeper = Keeper(context, self.folder, opening, self.totals)
         self.transfers = Transfers(context, self.keeper, opening.adapter)
-        self.exchanges = Exchanges(context, self.transfers, self._model_replaced)
+        self.exchanges = Exchanges(context, self.transfers, self._row_for_handshake, self._model_replaced)
         self.introductions.layout = checkpoint.layout
         context.fleet.adopt(checkpoint.parcel)
         context.fleet.update(
@@ -114,7 +114,7 @@ class Core:
         context.fleet.update(metrics=dict([*{**context.fleet.me.metrics, **metrics}.items()][:MAX_METRICS]))
         row = {**metrics, **vars(self.totals()), "progress": context.refresh().progress}
         try:
-            append_row(self.folder.metrics, {**row, "peers": len(context.fleet.peers(context.now()))})
+            append_row(self.folder.metrics, {**row, "peers": len(context.peers())})
         except OSError as error:
             context.warn_once("metrics not saved", f"Cannot write {self.folder.metrics}: {error.strerror}.")
 
@@ -142,14 +142,23 @@ class Core:
         if me.state is State.TRAINING and me.result and not fleet.outlook.done(context.trainer.samples):
             context.log.warning(
                 "run reopened",
-                detail="It had finished, and now trains on. To start anew, use --fresh (fresh=True).",
+                detail="It had finished, and trains on for more epochs or new data. --fresh starts anew.",
             )
-            self.keeper.raise_generation(me.lineage.generation + 1)
+            self.keeper.reopen()
+        if fleet.epochs > me.epochs > 0:
+            context.warn_once(
+                "epochs differ", f"A peer asks for {fleet.epochs:g} epochs, and the largest counts."
+            )
         others_train = any(member.state is State.TRAINING for member in fleet.mixing(now))
         left_behind = others_train and finish.should_follow(self._work_at_our_end, fleet.ledger.total())
         if me.state is State.FINISHING and left_behind:
             fleet.update(state=State.FOLLOWING)
         context.refresh()
+
+    def _row_for_handshake(self) -> Member:
+        if self.context.fleet.me.fresh:
+            self.keep_row_true()  # or we might take the very model that --fresh is meant to replace
+        return self.context.refresh()
 
     def _model_replaced(self) -> None:
         self._work_at_our_end = min(self._work_at_our_end, self.context.fleet.ledger.total())

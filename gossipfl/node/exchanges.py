@@ -32,13 +32,21 @@ class _Claim:
     channel: Channel
     agreed: bool  # the handshake is over
     whole: bool = False  # and a whole model is on its way
+    since: float = 0.0
     cpu_before: float = 0.0
 
 
 class Exchanges:
-    def __init__(self, context: Context, transfers: Transfers, on_new_model: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        transfers: Transfers,
+        our_row: Callable[[], Member],
+        on_new_model: Callable[[], object],
+    ) -> None:
         self._context = context
         self._transfers = transfers
+        self._our_row = our_row
         self._on_new_model = on_new_model
         self._partners = Partners(context.rng)
         self._pace = Pace()
@@ -48,10 +56,16 @@ class Exchanges:
         self._dialling: set[str] = set()
         self._gave_at = context.now()
         self._closed = False
+        self._last_seconds = 0.0
 
     @property
     def moving_whole_model(self) -> bool:
         return self._claim is not None and self._claim.whole
+
+    @property
+    def slowest_seconds(self) -> float:
+        """How long an exchange may take here, going by the last and the present one."""
+        return max(self._last_seconds, self._context.now() - self._claim.since if self._claim else 0)
 
     def close(self) -> None:
         self._closed = True
@@ -86,7 +100,7 @@ class Exchanges:
         context, theirs = self._context, offer.member
         now = context.now()
         context.fleet.hear(theirs, now)
-        me = context.refresh()
+        me = self._our_row()
         # When two nodes dial each other, the lower id's call stands.
         crossed = (
             self._claim and not self._claim.agreed and self._claim.peer == theirs.id and theirs.id < me.id
@@ -146,7 +160,7 @@ class Exchanges:
                 claim = self._hold(_Claim(peer.id, channel, agreed=False))
                 try:
                     exchange = f"{context.rng.getrandbits(64):016x}"
-                    offer = Offer(context.refresh(), self._transfers.references.ids(peer.id), exchange)
+                    offer = Offer(self._our_row(), self._transfers.references.ids(peer.id), exchange)
                     answer = await context.request(channel, offer, Answer)
                     if answer.member.id != peer.id:
                         raise PeerError("it answered under another id")
@@ -179,13 +193,14 @@ class Exchanges:
             first_contact = await transfers.mix(channel, offer, answer, dialling=dialling)
             cpu = context.cpu_seconds() - claim.cpu_before
             self._pace.spend(cpu / (_FIRST_CONTACT_DISCOUNT if first_contact else 1), began)
+            self._last_seconds = context.now() - began
             self._partners.succeeded(theirs.id, context.now())
             if not ours.mixes:
                 self._partners.defer(theirs.id, max(_FOLLOW_SECONDS, 4 * self._pace.interval), context.now())
             context.log.debug(
                 "exchanged",
                 peer=theirs.node,
-                seconds=context.now() - began,
+                seconds=self._last_seconds,
                 cpu_seconds=cpu,
                 bytes_sent=channel.bytes_sent - sent,
                 first_contact=first_contact,
@@ -203,7 +218,8 @@ class Exchanges:
         self._context.log.debug("exchange failed", peer=peer.node, detail=str(error))
 
     def _hold(self, claim: _Claim) -> _Claim:
-        self._claim, claim.cpu_before = claim, self._context.cpu_seconds()
+        self._claim = claim
+        claim.since, claim.cpu_before = self._context.now(), self._context.cpu_seconds()
         self._free.clear()
         return claim
 

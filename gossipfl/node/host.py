@@ -46,7 +46,7 @@ class Host:
         identity = new_identity(options, key)
         meter = Meter(options.max_bandwidth)
         self._client = Client(identity, meter, options.timeout)
-        me = Member(identity.id, identity.node, fresh=options.fresh)
+        me = Member(identity.id, identity.node, fresh=options.fresh, wait_for=options.wait_for)
         self._context = context = Context(me, options, log, self._client, trainer, random.Random())
         self.core = Core(context, folder, brief, lambda: meter.bytes_sent)
 

@@ -35,14 +35,14 @@ class Introductions:
         heard: dict[str, tuple[Member, Brief]] = {}
         asked_at: dict[str, float] = {}
         while True:
-            live = context.fleet.table.live(context.now())
+            live = context.live()
             live.sort(key=lambda member: (member.id in heard, member.id))
             for member in live:
                 asked_at.setdefault(member.id, context.now())
             await asyncio.gather(*(self._ask(member, heard) for member in live[:_MAX_ASKED]))
 
             # No await from here on: whoever has heard our brief is in the table, or will hear our decision.
-            live = context.fleet.table.live(context.now())
+            live = context.live()
             present = [heard[member.id] for member in live if member.id in heard]
             if context.options.fresh:  # the old fleet's recipe is what the user wants to be rid of
                 present = [(member, brief) for member, brief in present if member.fresh or not brief.recipe]

@@ -94,6 +94,8 @@ class Node:
             session.close(error)
             return
         with session:
+            if not (session.trainer.samples or session.done):
+                session.log.warning("no steps", detail="Call node.step(len(x)) after each optimizer step.")
             session.await_others()
             session.conclude(dict)
             if self._options.stay:

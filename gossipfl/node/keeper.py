@@ -128,7 +128,7 @@ class Keeper:
         if context.trainer.present(context.now()):
             await self.capture()
         if context.fleet.me.result:
-            return self._parcel(), self.final
+            return self._good.parcel, self.final
         parcel = replace(self._parcel(), work=self._good.parcel.work)
         return parcel, await context.offload(self._dump, self._good.snapshot.tensors)
 
@@ -139,7 +139,7 @@ class Keeper:
         except ValueError as error:
             context.warn_once("model refused", f"The model from {giver.node} was not taken: {error}.")
             raise PeerError(str(error)) from None
-        me = context.refresh()
+        me = self._still_wanting(parcel)
         same_lineage = parcel.lineage == me.lineage
         if same_lineage and me.state not in (State.WAITING, State.TRAINING):
             context.log.debug("model taken", peer=giver.node, detail=reason)
@@ -151,10 +151,11 @@ class Keeper:
 
         keep_optimizer = same_lineage and not me.astray
         optimizer = self._good.snapshot.optimizer if keep_optimizer else self._untrained_optimizer
-        context.refresh()
+        self._still_wanting(parcel)
         context.fleet.adopt(parcel)
         self.final = data if parcel.result else b""
-        self._good = replace(self._good, parcel=self._parcel(), snapshot=Snapshot(tensors, optimizer))
+        kept_parcel = parcel if parcel.result else self._parcel()  # a result's ledger says what it holds
+        self._good = replace(self._good, parcel=kept_parcel, snapshot=Snapshot(tensors, optimizer))
         self._install(self._good.snapshot, with_optimizer=not keep_optimizer)
 
     async def publish(self) -> None:
@@ -166,8 +167,11 @@ class Keeper:
         if era == self._era and not context.fleet.me.result:
             self._era += 1
             self.final = data
-            context.fleet.update(result=Result(context.refresh().work, sha256, context.fleet.epochs))
-            self._good = replace(good, parcel=self._parcel())
+            parcel = self._parcel()
+            self._good = replace(
+                good, parcel=replace(parcel, result=Result(parcel.work, sha256, context.fleet.epochs))
+            )
+            context.fleet.adopt(self._good.parcel)
 
     def install_final(self) -> None:
         """Undoes any step or pull that reached the live model after the result did."""
@@ -176,8 +180,24 @@ class Keeper:
     def raise_generation(self, generation: int) -> None:
         self._context.fleet.raise_generation(generation)
         self._era += 1
+        lineage = self._context.fleet.me.lineage
+        self._good = replace(self._good, parcel=replace(self._good.parcel, lineage=lineage))
+
+    def reopen(self) -> None:
+        """Trains on from the result, in a new generation, so that no node takes the result for the end."""
+        fleet = self._context.fleet
+        fleet.update(result=None)
         self.final = b""
-        self._good = replace(self._good, parcel=replace(self._parcel(), work=self._good.parcel.work))
+        self._good = replace(self._good, parcel=replace(self._good.parcel, result=None))
+        self.raise_generation(fleet.me.lineage.generation + 1)
+
+    def _still_wanting(self, parcel: Parcel) -> Member:
+        """Our row, unless we have moved on while the parcel was on its way."""
+        me = self._context.refresh()
+        concluding = me.result and me.state not in (State.WAITING, State.TRAINING)
+        if parcel.lineage.generation < me.lineage.generation or (concluding and not parcel.result):
+            raise PeerError("ours has overtaken the model that it sent")
+        return me
 
     def _parcel(self) -> Parcel:
         me = self._context.refresh()

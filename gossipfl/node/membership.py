@@ -68,7 +68,7 @@ class Membership:
     def announce(self) -> list[asyncio.Future[None]]:
         """Spreads a change in our row now, rather than within a few seconds."""
         context = self._context
-        live = context.fleet.table.live(context.now())
+        live = context.live()
         chosen = context.rng.sample(live, min(len(live), _FANOUT))
         return [context.spawn(self._tell(member, urgent=True)) for member in chosen]
 
@@ -78,7 +78,7 @@ class Membership:
 
     def note_changes(self) -> None:
         context = self._context
-        live = {member.id: member for member in context.fleet.table.live(context.now())}
+        live = {member.id: member for member in context.live()}
         for member in (live[key] for key in live.keys() - self._live.keys()):
             self._ever_met = True
             context.log.info("peer found", peer=member.node, address=[*member.addresses[:1]], peers=len(live))
@@ -91,7 +91,7 @@ class Membership:
                     "peer lost", peer=member.node, detail="It stopped answering. Training goes on."
                 )
         self._live = live
-        self.peer_names = tuple(sorted(member.node for member in context.fleet.peers(context.now())))
+        self.peer_names = tuple(sorted(member.node for member in context.peers()))
 
     def _due_contacts(self) -> list[_Contact]:
         now, table = self._context.now(), self._context.fleet.table

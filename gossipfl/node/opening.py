@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -69,11 +70,13 @@ def open_model(
     lineage = Lineage(0, enrolment.supplied, start_id(layout, snapshot.tensors))
 
     if stored and not fresh:
-        if enrolment.supplied and stored.parcel.lineage.start != lineage.start:
+        if enrolment.supplied and not stored.parcel.lineage.start.startswith(lineage.start):
             log.warning("weights not used", detail="The stored run goes on. To start from them, add --fresh.")
         return _resume(adapter, layout, stored, snapshot.optimizer, folder, log)
     if fresh:
-        lineage = replace(lineage, generation=stored.parcel.lineage.generation + 1 if stored else 1)
+        # With the seed and the generation of an earlier fresh start, it would otherwise pass for that run.
+        generation = stored.parcel.lineage.generation + 1 if stored else 1
+        lineage = replace(lineage, generation=generation, start=lineage.start + secrets.token_hex(4))
     # A model file with no checkpoint beside it is set aside too: the finish would overwrite it.
     if fresh or folder.model.exists():
         try:

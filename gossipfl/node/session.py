@@ -5,23 +5,26 @@ from __future__ import annotations
 import contextlib
 import math
 from dataclasses import asdict, dataclass
+from functools import partial
 from types import TracebackType
 from typing import Any, Callable, Coroutine, Mapping, TypeVar
 
 from gossipfl.errors import GossipError
 from gossipfl.net.interfaces import check_interfaces
+from gossipfl.node.finish import Finish
 from gossipfl.node.host import Host
 from gossipfl.node.introductions import Decide
 from gossipfl.node.loop_thread import LoopThread
 from gossipfl.node.opening import Enrolment, open_model, read_stored
 from gossipfl.node.options import NodeOptions
 from gossipfl.node.settings import fleet_key
-from gossipfl.node.stages import Stages
+from gossipfl.node.start import Start
 from gossipfl.node.trainer import Trainer
+from gossipfl.node.waits import Waits
 from gossipfl.observe.logs import Log
 from gossipfl.protocol import finish
 from gossipfl.protocol.messages import Brief
-from gossipfl.protocol.records import MAX_TEXT
+from gossipfl.protocol.records import MAX_TEXT, State
 from gossipfl.store import keys
 from gossipfl.store.checkpoints import Totals
 from gossipfl.store.files import write_atomically
@@ -34,6 +37,7 @@ Evaluate = Callable[[], Mapping[str, float]]
 @dataclass(frozen=True)
 class Outcome:
     model_sha256: str
+    final: bool  # False if the node gave up waiting for the fleet
     metrics: dict[str, float]
     totals: Totals
     agreed_with: tuple[str, ...]
@@ -82,13 +86,13 @@ class Session:
         self._cleanup.callback(self._thread.close)
         host = self._host = self._wait(make())
         self._cleanup.callback(lambda: self._thread.start(host.close()).result())
-        self._core, self._stages = host.core, Stages(host.core)
-        self._context = host.core.context
+        self._core, self._context, self._waits = host.core, host.core.context, Waits(host.core)
+        self._start, self._finish = Start(host.core, self._waits), Finish(host.core, self._waits)
         self._wait(host.start())
 
     def settle(self, decide: Decide) -> Brief:
         """Agrees on a built-in task's classes and recipe."""
-        return self._wait(self._stages.settle(decide))
+        return self._wait(self._start.settle(decide))
 
     def offer(self, brief: Brief) -> None:
         """Sets the settled classes and recipe that newcomers are told."""
@@ -104,7 +108,7 @@ class Session:
             self.start()
         self._call(self._core.attach, enrolment, opening)
         del opening
-        self._wait(self._stages.begin())
+        self._wait(self._start.begin())
         self.already_finished = self._context.fleet.me.result is not None
         if self.already_finished:
             self.log.warning(
@@ -127,63 +131,62 @@ class Session:
 
     @property
     def waiting_for(self) -> str:
-        return self._stages.waiting_for if self._host else ""
-
-    @property
-    def id(self) -> str:
-        return self._context.fleet.me.id
+        return self._waits.reason if self._host else ""
 
     def record(self, metrics: Mapping[str, float]) -> None:
         """Shows the figures to the fleet and adds a row to metrics.csv."""
         self._thread.start(_as_coroutine(self._core.record_metrics, _shareable(metrics)))
 
     def await_others(self, *, may_resume: bool = False) -> bool:
-        return self._wait(self._stages.await_others(may_resume=may_resume))
+        return self._wait(self._finish.await_others(may_resume=may_resume))
 
     def conclude(self, evaluate: Evaluate) -> Outcome:
         """Puts the result in the live model and on disk."""
         core, fleet = self._core, self._context.fleet
         while True:
-            final = core.keeper.final
-            self._write(lambda: write_atomically(self.folder.model, core.keeper.final))
+            result, data = self._call(lambda: (fleet.me.result, core.keeper.final))
+            assert result, "a node that has finished only ever trades its result for another"
+            self._write(partial(write_atomically, self.folder.model, data))
             self._wait(core.keeper.save())
-            self._wait(self._stages.hand_over())
-            result = fleet.me.result
+            self._wait(self._finish.hand_over())
             metrics = {name: value for name, value in evaluate().items() if math.isfinite(value)}
-            if result and final is core.keeper.final:  # or else a greater one has arrived meanwhile
+            if fleet.me.result == result:  # or else a greater one has arrived meanwhile
                 break
 
-        agreed = self._call(
-            lambda: [member.node for member in finish.agreeing(fleet.me, fleet.table.everyone())]
-        )
-        totals, earlier = self._call(core.totals), self.folder.read_result()
+        agreed = self._call(lambda: finish.agreeing(fleet.me, fleet.table.everyone()))
         outcome = Outcome(
-            result.sha256,
-            metrics,
-            totals,
-            tuple(sorted(agreed)),
-            result.work,
-            core.keeper.rollbacks,
-            core.keeper.layout.classes,
+            model_sha256=result.sha256,
+            final=fleet.me.state is State.FINISHED,
+            metrics=metrics,
+            totals=self._call(core.totals),
+            agreed_with=tuple(sorted(member.node for member in agreed)),
+            fleet_samples_trained=result.work,
+            rollbacks=core.keeper.rollbacks,
+            classes=core.keeper.layout.classes,
         )
-        if not (self.already_finished and earlier.get("model_sha256") == result.sha256):
+        if not (self.already_finished and self.folder.read_result().get("model_sha256") == result.sha256):
             fields = asdict(outcome)
             self._call(core.record_metrics, _shareable(metrics))
-            self._write(lambda: self.folder.write_result({**fields.pop("totals"), **fields}))
-        self.log.info(
-            "finished", model=str(self.folder.shown / self.folder.model.name), agreed_with=len(agreed)
-        )
+            self._write(partial(self.folder.write_result, {**fields.pop("totals"), **fields}))
+        model = str(self.folder.shown / self.folder.model.name)
+        self.log.info("finished" if outcome.final else "left early", model=model, agreed_with=len(agreed))
         return outcome
 
-    def stay(self, evaluate: Evaluate) -> None:
-        """Serves the result until interrupted, and moves on to any greater one."""
-        fleet = self._context.fleet
+    def stay(self, evaluate: Evaluate, *, may_resume: bool = False) -> bool:
+        """Serves the result until interrupted, and moves on to any greater one.
+
+        Returns False, back in training, if `may_resume` and the fleet trains on.
+        """
+        if self._context.fleet.me.state is not State.FINISHED:
+            return True
         self.log.info("staying", detail="Serving the final model to nodes that come later. Ctrl-C ends this.")
-        with contextlib.suppress(KeyboardInterrupt):
-            while True:
-                held = fleet.me.result
-                self._wait(self._context.until(lambda held=held: fleet.me.result != held))  # type: ignore[misc]
+        try:
+            while self._wait(self._finish.await_news(may_resume=may_resume)):
                 self.conclude(evaluate)
+        except KeyboardInterrupt:
+            return True
+        self._wait(self._start.begin())
+        return False
 
     def close(self, error: BaseException | None = None) -> None:
         """Saves and leaves at once."""

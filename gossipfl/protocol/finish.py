@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Sequence
 
 from gossipfl.protocol.handshake import Action, plan
@@ -12,13 +13,26 @@ _GRACE = 0.05
 
 
 def awaited(ours: Member, live: Sequence[Member]) -> list[Member]:
-    """The nodes that train with us, or are about to."""
-    return [
-        member
-        for member in live
-        if member.state is State.STARTING
-        or (member.layout == ours.layout and member.state in (State.WAITING, State.TRAINING))
-    ]
+    """The nodes that train with us, or are about to. One that waits for absent nodes is not about to."""
+
+    def about_to_train(member: Member) -> bool:
+        return member.state in (State.STARTING, State.WAITING) and member.wait_for <= len(live) + 1
+
+    alike = [member for member in live if member.layout in ("", ours.layout)]
+    return [member for member in alike if member.state is State.TRAINING or about_to_train(member)]
+
+
+def someone_ended(ours: Member, peers: Sequence[Member]) -> bool:
+    """A node with no data must not take a trainer's reboot for the end of the run."""
+    ended = (State.FINISHING, State.FOLLOWING)
+    return ours.progress >= 1 or any(member.samples and member.state in ended for member in (ours, *peers))
+
+
+def training_again(ours: Member, peers: Sequence[Member]) -> bool:
+    """Whether the fleet has moved on from the result that we stay with."""
+    returning = replace(ours, state=State.WAITING)
+    trainers = [member for member in peers if member.state is State.TRAINING and not member.result]
+    return any(plan(returning, member).action is Action.TAKE for member in trainers)
 
 
 def should_follow(work_at_our_end: int, work_now: int) -> bool:
@@ -39,6 +53,8 @@ def closing_exchanges(neighbours: int) -> int:
 
 def lacking_result(ours: Member, live: Sequence[Member]) -> list[Member]:
     """The nodes for which a finished node stays a little longer."""
+    if ours.state is State.LEFT:
+        return []
     return [
         m for m in live if m.state is State.STARTING or plan(ours, m).action in (Action.GIVE, Action.TAKE)
     ]

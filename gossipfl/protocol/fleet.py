@@ -25,11 +25,12 @@ class Fleet:
         self.table = MemberTable(me.id)
         self.ledger = Ledger()
         self.outlook = Outlook()
-        self.epochs = 0.0  # the largest asked for in the fleet
+        self.epochs = 0.0  # the largest that a live node asks for
         self._patience = patience
         self._counted = 0  # the trainer's sample count, as far as it is in the ledger
         self._met_at = -math.inf
         self._spent_at: float | None = None
+        self._data_in_result: frozenset[str] = frozenset()
 
     def update(self, **changes: Any) -> None:
         self.me = replace(self.me, **changes)
@@ -89,15 +90,16 @@ class Fleet:
         self._met_at = now
 
     def adopt(self, parcel: Parcel) -> None:
-        """Our model has been replaced. Work on another lineage is not in it, and no longer counts."""
-        if parcel.lineage != self.me.lineage:
+        """Our model has been replaced. Work that the new one can never hold no longer counts."""
+        if parcel.lineage != self.me.lineage or parcel.result:
             self.ledger = Ledger()
+        self._data_in_result = frozenset(data_id for data_id, _ in parcel.ledger.work.values())
         self.ledger.merge(parcel.ledger)
         self.update(lineage=parcel.lineage, work=parcel.work, result=parcel.result, astray=False)
 
     def raise_generation(self, generation: int) -> None:
-        """Makes our model outrank the fleet's old one. It is then no longer a result."""
-        self.update(lineage=replace(self.me.lineage, generation=generation), result=None)
+        """Makes our model outrank the fleet's old one."""
+        self.update(lineage=replace(self.me.lineage, generation=generation))
 
     # Our row
 
@@ -107,8 +109,7 @@ class Fleet:
         for member in (me, *peers):
             if member.state in _WILL_TRAIN or member.lineage == me.lineage:
                 self.ledger.note_data(member.data_id, member.samples)
-            if member.state in _WILL_TRAIN:
-                self.epochs = max(self.epochs, member.epochs)
+        self.epochs = max([me.epochs, *(each.epochs for each in peers if each.state is not State.FINISHED)])
         self.outlook = self._look_out(peers, now)
         self.update(
             counter=me.counter + 1,
@@ -120,11 +121,14 @@ class Fleet:
         return self.me
 
     def _look_out(self, peers: list[Member], now: float) -> Outlook:
-        if not self.epochs:
-            return Outlook(done_at=0 if self.me.state is State.FINISHED else math.inf)
         total, budget = self.ledger.total(), self.ledger.budget(self.epochs)
         others = total - self._counted
-        if self.me.result and (self.me.result.epochs >= self.epochs or total >= budget):
+        if self.me.state is State.FINISHED:
+            return Outlook(others, budget, done_at=0)
+        if not self.epochs:
+            return Outlook()
+        new_data = self.me.samples and self.me.data_id not in self._data_in_result
+        if self.me.result and not new_data and (self.me.result.epochs >= self.epochs or total >= budget):
             return Outlook(others, budget, done_at=0)
 
         self._spent_at = None if total < budget else now if self._spent_at is None else self._spent_at

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Sequence
 
-from gossipfl.protocol.records import Member, State
+from gossipfl.protocol.records import Member, Result, State
 
 _BEHIND_AT_START = 0.05  # a node that has not begun loses nothing by taking a model that is this far ahead
 _BEHIND_IN_RUN = 0.5  # a training node loses its own progress, so the two sides of a partition are averaged
+_PAST_A_RESULT = 1.1  # times its work: more than a ledger lags at the finish
+_FINAL = "it is the fleet's final model"
 
 
 class Action(Enum):
@@ -66,12 +68,21 @@ def _reason_to_take(ours: Member, theirs: Member) -> str:
         if theirs.lineage.supplied and not ours.lineage.supplied:
             return "it began from weights that the user supplied"
         return "models from different starts cannot be averaged"
-    if ours.result or theirs.result:
-        newer = theirs.result and (ours.result is None or theirs.result > ours.result)
-        return "it is the fleet's final model" if newer else ""
+    if ours.result and theirs.result:
+        return _FINAL if theirs.result > ours.result else ""
+    if theirs.result:
+        return "" if _outgrown(theirs.result, ours) else _FINAL
+    if ours.result:
+        left_behind = _outgrown(ours.result, theirs) and ours.state is not State.FINISHED
+        return "the fleet has trained on past this node's final model" if left_behind else ""
     if ours.astray or theirs.astray:
         return "this node's weights had run away" if theirs.mixes else ""
     return "this node is far behind" if _far_behind(ours, theirs) else ""
+
+
+def _outgrown(result: Result, member: Member) -> bool:
+    """Runs with one seed share a lineage, and a short one that has finished must not end a longer one."""
+    return member.work > _PAST_A_RESULT * result.work
 
 
 def _far_behind(ours: Member, theirs: Member) -> bool:

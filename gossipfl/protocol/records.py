@@ -60,6 +60,7 @@ class Member:
     port: Annotated[int, Meta(ge=0, le=65535)] = 0
     state: State = State.STARTING
     fresh: bool = False  # started with --fresh a moment ago
+    wait_for: Count = 1
 
     layout: Id = ""  # a digest
     lineage: Lineage = Lineage()

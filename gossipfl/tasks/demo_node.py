@@ -61,7 +61,11 @@ def train_alone(folder: Path, index: int) -> tuple[tuple[str, ...], float]:
 
 
 class _Reporter(Watcher):
+    _session: Any = None
+
     def training(self, session: Session, loop: Loop) -> None:
+        if self._session:
+            return  # a newcomer has sent this node back to training
         self._session = session
         self._stepped_at = self._reported_at = time.monotonic()
         self._report("training", **loop.evaluate())

@@ -89,14 +89,14 @@ def run(task_file: Path | None, node: NodeOptions, options: TaskOptions, log: Lo
                 adapter, task.samples, task.classes, task.recipe, task.data_id, options.epochs, task.supplied
             )
         )
-        watcher.training(session, loop)
         while True:
+            watcher.training(session, loop)
             loop.train(session, watcher.stepped)
-            if session.await_others(may_resume=True):
-                break
-        watcher.finished(session, session.conclude(loop.evaluate))
-        if node.stay:
-            session.stay(loop.evaluate)
+            if not session.await_others(may_resume=True):
+                continue
+            watcher.finished(session, session.conclude(loop.evaluate))
+            if not node.stay or session.stay(loop.evaluate, may_resume=True):
+                return
 
 
 def _share(options: TaskOptions) -> tuple[Shard | None, Split]:

@@ -91,7 +91,7 @@ def test_a_model_file_is_a_starting_point(start, digits):
 @pytest.mark.slow
 def test_a_terminal_shows_the_line_for_other_devices_and_a_progress_bar(digits):
     ours, theirs = pty.openpty()
-    command = [*RUN, "--data", str(digits), "--no-mdns", "--epochs", "1e5"]
+    command = [*RUN, "--node=a", "--shard", "0/2", "--data", str(digits), "--no-mdns", "--epochs", "1e5"]
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
     process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
     os.close(theirs)
@@ -103,7 +103,10 @@ def test_a_terminal_shows_the_line_for_other_devices_and_a_progress_bar(digits):
         process.kill()
         process.wait()
         os.close(ours)
-    assert f"GOSSIPFL_KEY={gossipfl('key').stdout.strip()} gossipfl run --data {digits}" in screen.decode()
+    assert (
+        f"GOSSIPFL_KEY={gossipfl('key').stdout.strip()}; gossipfl run --shard I/2 --data {digits}"
+        in screen.decode()
+    )
 
 
 @pytest.mark.parametrize(
@@ -165,3 +168,16 @@ def loss(output, target):
     done = gossipfl("run", "task.py", "--no-mdns")
     assert done.returncode == 1 and "Lower --batch" in done.stderr and "Traceback" not in done.stderr
     assert "resumed work=320" in gossipfl("run", "task.py", "--no-mdns").stderr
+
+
+@pytest.mark.slow
+def test_a_node_that_stays_trains_again_when_a_device_brings_new_data(start, digits):
+    def run(index, **options):
+        share = ["--shard", f"{index}/2", "--split", "classes:5", "--model", "mlp", "--epochs", 200]
+        return start(f"n{index}", *RUN, "--data", digits, *share, **options)
+
+    first = run(0, stay=1)
+    first.await_event("staying")
+    assert json.loads((first.state / "result.json").read_text())["metrics"]["accuracy"] < 0.55
+    result = run(1).result()
+    assert result["agreed_with"] == ["n0"] and result["metrics"]["accuracy"] > 0.7

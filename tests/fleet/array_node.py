@@ -14,8 +14,10 @@ import numpy as np
 import gossipfl
 
 
-def main(target=0.0, samples=1000, epochs=None, rate=0.01, shape=(40, 50), classes=None, data_id=None):
-    model = {"w": np.random.default_rng().normal(size=shape).astype(np.float32), "b": np.zeros(3)}
+def main(
+    target=0.0, samples=1000, epochs=None, rate=0.01, shape=(40, 50), classes=None, data_id=None, seed=None
+):
+    model = {"w": np.random.default_rng(seed).normal(size=shape).astype(np.float32), "b": np.zeros(3)}
     with gossipfl.join(model, samples=samples, epochs=epochs, classes=classes, data_id=data_id) as node:
         print(json.dumps({"first": float(model["w"].mean())}), flush=True)
         steps = 0

@@ -135,3 +135,43 @@ def test_two_copies_of_one_state_folder_gossip_and_count_no_work_twice(node, tmp
     results = [each.result() for each in twins]
     assert results[0]["model_sha256"] == results[1]["model_sha256"] and results[0]["exchanges"] > 0
     assert results[0]["fleet_samples_trained"] == sum(result["samples_trained"] for result in results) - 1000
+
+
+def test_a_node_with_no_samples_does_not_end_the_run_when_the_trainer_restarts(node):
+    empty, trainer = node("empty", samples=0, epochs=6), node("trainer", epochs=6)
+    trainer.until(lambda state: state["peers"] and state["steps"] > 100)
+    trainer.process.send_signal(signal.SIGINT)
+    empty.await_event("peer left")
+    trainer.exit_code()
+    result = node("trainer", epochs=6).result()
+    assert result["samples_trained"] == 6000 and result["model_sha256"] == empty.result()["model_sha256"]
+
+
+def test_wait_for_does_not_shut_out_a_node_that_restarts_after_another_has_gone(node):
+    a, b, c = (node(name, {"wait_for": 3}) for name in "abc")
+    b.train_on(20)
+    for each in (b, c):
+        each.process.send_signal(signal.SIGINT)
+        each.exit_code()
+    b = node("b", {"wait_for": 3})
+    assert b.train_on(20)["peers"] == ["a"]
+    finish(a, b)
+
+
+def test_a_mistyped_budget_goes_with_its_node(node):
+    steady = node("steady", samples=100_000, epochs=1)
+    typo = node("typo", epochs=10_000)
+    assert "10000" in steady.await_event("epochs differ")["detail"]
+    typo.process.send_signal(signal.SIGINT)
+    assert steady.until(lambda state: not state["peers"] and state["progress"] > 0.01)["steps"] < 5000
+
+
+def test_the_finish_waits_for_an_exchange_that_outlasts_the_timeout(node):
+    options = {**PAIR, "max_bandwidth": 1, "timeout": 1}
+    nodes = [
+        node(f"n{target}", options, target=target, rate=0.5, shape=(200, 400), seed=0) for target in (0, 10)
+    ]
+    for each in nodes:
+        each.train_on(20)
+    finish(*nodes)
+    assert nodes[0].printed("final") == pytest.approx(5, abs=1.5)

@@ -88,7 +88,7 @@ def test_finish_timeout_lets_a_node_leave_and_it_gets_the_result_later(node):
     slow = node("slow", {"wait_for": 2}, target=1)
     hasty.train_on(20)
     hasty.stop()
-    assert hasty.result()["agreed_with"] == []
+    assert (hasty.result()["agreed_with"], hasty.result()["final"]) == ([], False)
     assert "slow" in hasty.events("finish timed out")[0]["detail"]
     slow.await_event("peer left")
     hasty = node("hasty", epochs=1e6)

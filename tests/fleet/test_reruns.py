@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from safetensors.numpy import load_file
 
 from tests.fleet.conftest import finish
@@ -72,3 +73,48 @@ def test_a_node_that_stays_moves_on_to_a_longer_runs_result(node):
     wait_until(lambda: len(stayer.events("finished")) == 2, "the second result")
     stayer.process.send_signal(signal.SIGINT)
     assert stayer.result()["model_sha256"] == result["model_sha256"]
+
+
+def test_a_short_finished_run_does_not_end_a_longer_one_that_has_the_same_seed(node):
+    node("short", epochs=1, seed=0).result()
+    long = node("long", target=5, samples=100_000, epochs=1, seed=0)
+    long.train_on(300)
+    short = node("short", target=5, epochs=1, seed=0)
+    assert short.printed("first") > 4 and not short.events("already finished")
+    short.train_on(20)
+    assert long.train_on(20)["progress"] < 1 and not long.events("model taken")
+    finish(short, long)
+
+
+def test_new_data_reopens_a_finished_run(node):
+    node("stayer", {"stay": 1}, epochs=1).await_event("staying")
+    newcomer = node("newcomer", samples=2000, epochs=1)
+    result = newcomer.result()
+    assert newcomer.events("run reopened")
+    assert (result["samples_trained"], result["fleet_samples_trained"]) == (2000, 3000)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_fresh_on_a_device_with_no_state_outranks_an_earlier_fresh_run(node, seed):
+    node("old", {"fresh": 1}, target=9, epochs=3, seed=0).result()
+    old = node("old", target=9, epochs=1000, seed=0)
+    old.train_on(1)
+    new = node("new", {"fresh": 1, "wait_for": 2}, rate=0, epochs=1000, seed=seed)
+    assert abs(new.printed("first")) < 4
+    assert "newer generation" in old.await_event("model taken")["detail"]
+    finish(old, new)
+
+
+def test_a_fresh_runs_result_stands_when_a_node_of_the_old_run_comes_up(node):
+    for _ in range(2):
+        old = node("old", {"fresh": 1}, target=9)
+        old.train_on(20)
+        old.process.send_signal(signal.SIGINT)
+        old.exit_code()
+    new = node("new", {"fresh": 1, "stay": 1}, epochs=1)
+    new.await_event("staying")
+    final = (new.state / "model.safetensors").read_bytes()
+    old = node("old", {"wait_for": 3}, target=9)
+    old.await_event("model taken")
+    new.process.send_signal(signal.SIGINT)
+    assert new.exit_code() == 0 and (new.state / "model.safetensors").read_bytes() == final

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import signal
-import sys
 import traceback
 from pathlib import Path
-from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from gossipfl.cli.flags import config_flag, flags, resolve
-from gossipfl.errors import GossipError, UsageError
+from gossipfl.errors import GossipError
 from gossipfl.node.options import NodeOptions, TaskOptions
 from gossipfl.node.settings import fleet_key
-from gossipfl.observe.logs import make_log, printable
+from gossipfl.observe.logs import make_log
 from gossipfl.store import keys
 
 
@@ -105,28 +101,3 @@ def predict(inputs: tuple[Path, ...], model: Path | None, as_json: bool, **parse
     if model is None and len(inputs) > 1 and inputs[0].suffix == ".safetensors":
         model, inputs = inputs[0], inputs[1:]
     show_predictions(model or node.project / node.name, inputs, task.device, as_json=as_json)
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, _interrupt)
-    try:
-        cli(args=sys.argv[1:] or ["--help"], prog_name="gossipfl", standalone_mode=False)
-        sys.stdout.flush()
-    except click.ClickException as error:
-        _fail(error.format_message(), 2)
-    except GossipError as error:
-        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
-    except (click.Abort, KeyboardInterrupt):
-        _fail("Interrupted. The same command resumes a run.", 1)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        sys.exit(1)
-
-
-def _interrupt(_signal: int, _frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
-
-
-def _fail(message: str, code: int) -> NoReturn:
-    click.echo(f"gossipfl: {printable(message)}", err=True)
-    sys.exit(code)
