@@ -10,7 +10,7 @@ demo: $(VENV)/.run
 	$(BIN)/gossipfl demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 $(TESTS)
+	$(BIN)/pytest -n 3 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

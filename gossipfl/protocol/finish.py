@@ -10,6 +10,7 @@ from gossipfl.protocol.records import Member, State
 
 _EXCHANGES_PER_NEIGHBOUR = 4
 _GRACE = 0.05
+_ENDED = (State.FINISHING, State.FOLLOWING)
 
 
 def awaited(ours: Member, live: Sequence[Member]) -> list[Member]:
@@ -24,8 +25,7 @@ def awaited(ours: Member, live: Sequence[Member]) -> list[Member]:
 
 def someone_ended(ours: Member, peers: Sequence[Member]) -> bool:
     """A node with no data must not take a trainer's reboot for the end of the run."""
-    ended = (State.FINISHING, State.FOLLOWING)
-    return ours.progress >= 1 or any(member.samples and member.state in ended for member in (ours, *peers))
+    return ours.progress >= 1 or any(member.samples and member.state in _ENDED for member in (ours, *peers))
 
 
 def training_again(ours: Member, peers: Sequence[Member]) -> bool:
@@ -52,12 +52,14 @@ def closing_exchanges(neighbours: int) -> int:
 
 
 def lacking_result(ours: Member, live: Sequence[Member]) -> list[Member]:
-    """The nodes for which a finished node stays a little longer."""
-    if ours.state is State.LEFT:
-        return []
-    return [
-        m for m in live if m.state is State.STARTING or plan(ours, m).action in (Action.GIVE, Action.TAKE)
-    ]
+    """The nodes for which a finished node stays a little longer: they need its result, or may publish one."""
+
+    def unsettled(member: Member) -> bool:
+        concluding = member.layout == ours.layout and member.state in _ENDED and not member.result
+        moving = plan(ours, member).action in (Action.GIVE, Action.TAKE)
+        return member.state is State.STARTING or concluding or moving
+
+    return [] if ours.state is State.LEFT else [member for member in live if unsettled(member)]
 
 
 def agreeing(ours: Member, everyone: Sequence[Member]) -> list[Member]:

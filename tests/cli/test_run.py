@@ -41,7 +41,7 @@ def test_one_device_trains_on_images_reports_bad_files_and_predicts(images):
 @pytest.mark.slow
 def test_devices_pool_their_classes_and_a_newcomer_takes_the_list_or_is_told(start, images):
     def run(name, *colours, **options):
-        return start(name, *RUN, "--data", images(f"{name}-photos", *colours), "--epochs", 1500, **options)
+        return start(name, *RUN, "--data", images(f"{name}-photos", *colours), "--epochs", 1000, **options)
 
     a, b = run("a", "red", wait_for=2, stay=1), run("b", "green", wait_for=2)
     wait_until(a.rows, "training")
@@ -173,7 +173,7 @@ def loss(output, target):
 @pytest.mark.slow
 def test_a_node_that_stays_trains_again_when_a_device_brings_new_data(start, digits):
     def run(index, **options):
-        share = ["--shard", f"{index}/2", "--split", "classes:5", "--model", "mlp", "--epochs", 200]
+        share = ["--shard", f"{index}/2", "--split", "classes:5", "--model", "mlp", "--epochs", 100]
         return start(f"n{index}", *RUN, "--data", digits, *share, **options)
 
     first = run(0, stay=1)

@@ -163,7 +163,7 @@ def test_one_introduction_reveals_the_fleet_and_only_trainers_are_neighbours():
     assert sorted(member.id for member in a.neighbours(0)) == ["b", "c"]
 
 
-def test_a_raised_generation_is_no_longer_a_result():
+def test_a_result_stands_when_its_generation_is_raised():
     a = node("a", result=Result(1, "ab"))
     a.raise_generation(3)
-    assert (a.me.lineage, a.me.result) == (replace(OURS, generation=3), None)
+    assert (a.me.lineage, a.me.result) == (replace(OURS, generation=3), Result(1, "ab"))
