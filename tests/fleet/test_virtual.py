@@ -1,0 +1,39 @@
+"""The shipped node in virtual time, for fleets too large to start as processes."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from gossipfl.adapters.base import adapt
+from gossipfl.node.opening import Enrolment
+from gossipfl.node.options import NodeOptions
+from tests.virtual import VirtualNetwork, VirtualNode, run_virtually
+
+NODES = 12
+
+
+def test_a_fleet_on_a_sparse_graph_keeps_its_weighted_mean_and_ends_on_it(tmp_path):
+    rng = np.random.default_rng(0)
+    shifts, samples = rng.normal(size=(NODES, 600)), rng.integers(500, 1500, NODES)
+    models = [{"w": np.zeros(600, np.float32)} for _ in range(NODES)]
+
+    async def train(network, index):
+        options = NodeOptions(wait_for=NODES, no_mdns=True, log_level="error")
+        node = VirtualNode(network, options, tmp_path / str(index), seed=index, exchange_seconds=0.003)
+        await node.enrol(Enrolment(adapt(models[index], None), int(samples[index])))
+        for step in range(60):
+            await asyncio.sleep(0.05)
+            if step == 20:
+                models[index]["w"] += shifts[index]
+            node.trainer.step(1)
+        await node.finish()
+        return node.context.fleet.me.result
+
+    async def fleet():
+        network = VirtualNetwork()
+        return await asyncio.gather(*(train(network, index) for index in range(NODES)))
+
+    assert len(set(run_virtually(fleet()))) == 1
+    for model in models:
+        assert model["w"] == pytest.approx(np.average(shifts, axis=0, weights=samples), abs=0.02)
