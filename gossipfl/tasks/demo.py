@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import queue
@@ -45,6 +46,7 @@ def run_demo(tell: Callable[[str], None], show_progress: Callable[[float], None]
             tell(f"Starting {', '.join(NODES[:_LATECOMER])} on loopback. They are given no addresses.")
             for index in range(_LATECOMER):
                 fleet.start(index, wait_for=_LATECOMER)
+            fleet.start(_LATECOMER, held=True)  # on a slow board, importing torch would outlast the run
             require_torch()
             results = _direct(fleet, tell, show_progress)
         finally:
@@ -83,7 +85,7 @@ def _direct(
         if not invited and event["progress"] >= _LATECOMER_AT:
             invited = True
             tell(f"Starting {NODES[_LATECOMER]}, late.")
-            fleet.start(_LATECOMER)
+            fleet.release(_LATECOMER)
         if not killed and event["progress"] >= _KILL_AT and event["peers"] >= len(NODES) - 1:
             killed = True
             tell(f"Killing {NODES[_VICTIM]} with SIGKILL, and starting it again. The others train on.")
@@ -107,7 +109,7 @@ class _Processes:
             GOSSIPFL_KEY=new_key().text, GOSSIPFL_NAME=f"demo-{secrets.token_hex(4)}", OMP_NUM_THREADS="1"
         )
 
-    def start(self, index: int, wait_for: int = 1) -> None:
+    def start(self, index: int, wait_for: int = 1, *, held: bool = False) -> None:
         with self._log_file(index).open("a") as log:
             process = self._running[index] = subprocess.Popen(
                 [
@@ -127,6 +129,12 @@ class _Processes:
                 start_new_session=True,
             )
         threading.Thread(target=self._read, args=(index, process), daemon=True).start()
+        if not held:
+            self.release(index)
+
+    def release(self, index: int) -> None:
+        with contextlib.suppress(OSError):  # if it has died, `next_event` says why
+            print(file=self._running[index].stdin, flush=True)
 
     def kill(self, index: int) -> None:
         process = self._running.pop(index)

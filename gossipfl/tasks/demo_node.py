@@ -22,7 +22,7 @@ from gossipfl.protocol.messages import Brief
 from gossipfl.tasks.builtin import array_task
 from gossipfl.tasks.data import Shard, Split, agree, open_source
 from gossipfl.tasks.demo import NODES
-from gossipfl.tasks.loop import Loop
+from gossipfl.tasks.loop import Loop, default_optimizer
 from gossipfl.tasks.models import build_model
 from gossipfl.tasks.run import Watcher, run
 
@@ -91,6 +91,9 @@ def _end_with_parent() -> None:
 
 
 def main(folder: Path, index: int, wait_for: int) -> None:
+    default_optimizer(torch.nn.Linear(1, 1), None, supplied=False)  # the first one imports much more of torch
+    if not sys.stdin.readline():
+        return
     threading.Thread(target=_end_with_parent, daemon=True).start()
     name = NODES[index]
     given = {"node": name, "project": folder / name, "interface": LOOPBACK, "port": 0, "wait_for": wait_for}

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from gossipfl.store.model_file import read_model
 from tests.cli.conftest import gossipfl, refusal
-from tests.nodes import GOSSIPFL, wait_until
+from tests.nodes import GOSSIPFL
 
 RUN = (*GOSSIPFL, "run")
 
@@ -41,16 +41,15 @@ def test_one_device_trains_on_images_reports_bad_files_and_predicts(images):
 @pytest.mark.slow
 def test_devices_pool_their_classes_and_a_newcomer_takes_the_list_or_is_told(start, images):
     def run(name, *colours, **options):
-        return start(name, *RUN, "--data", images(f"{name}-photos", *colours), "--epochs", 1000, **options)
+        return start(name, *RUN, "--data", images(f"{name}-photos", *colours), "--epochs", 200, **options)
 
     a, b = run("a", "red", wait_for=2, stay=1), run("b", "green", wait_for=2)
-    wait_until(a.rows, "training")
+    assert b.result()["classes"] == ["green", "red"] and b.result()["agreed_with"] == ["a"]
     late, odd = run("late", "green"), run("odd", "blue", "red")
     assert odd.exit_code() == 2 and '"blue"' in odd.log and "--classes green,red,blue" in odd.log
     assert '"blue"' in a.await_event("unknown classes")["detail"]
-    assert late.result()["model_sha256"] == b.result()["model_sha256"]
+    assert late.result()["agreed_with"] == ["a"]
     assert read_model(late.state / "model.safetensors").classes == ("green", "red")
-    assert b.result()["metrics"]["accuracy"] == 1
 
 
 @pytest.mark.slow

@@ -138,13 +138,13 @@ def test_two_copies_of_one_state_folder_gossip_and_count_no_work_twice(node, tmp
 
 
 def test_a_node_with_no_samples_does_not_end_the_run_when_the_trainer_restarts(node):
-    empty, trainer = node("empty", samples=0, epochs=6), node("trainer", epochs=6)
+    empty, trainer = node("empty", samples=0, epochs=12), node("trainer", epochs=12)
     trainer.until(lambda state: state["peers"] and state["steps"] > 100)
     trainer.process.send_signal(signal.SIGINT)
     empty.await_event("peer left")
     trainer.exit_code()
-    result = node("trainer", epochs=6).result()
-    assert result["samples_trained"] == 6000 and result["model_sha256"] == empty.result()["model_sha256"]
+    result = node("trainer", epochs=12).result()
+    assert result["samples_trained"] == 12_000 and result["model_sha256"] == empty.result()["model_sha256"]
 
 
 def test_wait_for_does_not_shut_out_a_node_that_restarts_after_another_has_gone(node):

@@ -55,7 +55,7 @@ def test_four_hosts_with_skewed_data_survive_a_kill_and_take_in_a_fifth(lan, sta
             "--batch",
             16,
             "--epochs",
-            250,
+            400,
         ]
         return start(
             f"n{index}", *GOSSIPFL, "run", "--data", digits, *share, *more, host=hosts[index], port=""

@@ -42,7 +42,7 @@ def test_fresh_nodes_restart_a_running_fleet_in_one_generation(node):
     old.until(lambda state: state["mean"] > 8.9)
     fresh = [node(name, {"fresh": 1}, target=0) for name in "ab"]
     assert "newer generation" in old.await_event("model taken")["detail"]
-    assert all(each.printed("first") < 8.5 for each in fresh)
+    assert min(each.printed("first") for each in fresh) < 1
     (kept,) = (old.state / "displaced").glob("generation0-*")
     assert load_file(kept)["w"].mean() > 8.9
     old.until(lambda state: len(state["peers"]) == 2)
