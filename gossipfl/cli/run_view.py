@@ -7,7 +7,6 @@ import shlex
 import sys
 import time
 from collections import deque
-from typing import TYPE_CHECKING
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -19,11 +18,8 @@ from gossipfl.cli import words
 from gossipfl.node.options import NodeOptions
 from gossipfl.node.session import Outcome, Session
 from gossipfl.observe.logs import printable
-from gossipfl.tasks.run import Watcher
+from gossipfl.tasks.run import Scored, Watcher
 from gossipfl.weights.layout import listing
-
-if TYPE_CHECKING:
-    from gossipfl.tasks.loop import Loop
 
 _FRAMES_PER_SECOND = 4
 _PER_DEVICE_FLAGS = ("--node", "--port", "--interface", "--device", "--project")
@@ -62,7 +58,7 @@ class RunView(Watcher):
             self.say("Key", "A new one was made. On every other device, run:")
             self.say("", f"export GOSSIPFL_KEY={session.new_key.text}; gossipfl {_for_others(sys.argv[1:])}")
 
-    def training(self, session: Session, loop: Loop) -> None:
+    def training(self, session: Session, loop: Scored) -> None:
         if self._with_bar and not self._live:
             self._live = Live(
                 console=self._console,
@@ -103,6 +99,8 @@ class RunView(Watcher):
         self.say(
             "Model", f"{folder.shown / folder.model.name} (sha256 {outcome.model_sha256[:12]}, {shared})"
         )
+        if "mAP50" in outcome.metrics and folder.best.exists():
+            self.say("", f"{folder.shown / folder.best.relative_to(folder.path)}, for the `yolo` command")
         if not outcome.final:
             self.say("Warning", "This is not the fleet's final model. Run the same command again to get it.")
         elif not (outcome.agreed_with or totals.exchanges or session.options.no_mdns):
@@ -117,13 +115,15 @@ class RunView(Watcher):
         if live:
             live.stop()
 
-    def _bar(self, session: Session, loop: Loop) -> RenderableType:
+    def _bar(self, session: Session, loop: Scored) -> RenderableType:
         progress, metrics = session.progress, loop.metrics
         facts = [f"{progress:4.0%}", words.counted(len(session.peers), "peer")]
         if "loss" in metrics:
             facts.append(f"loss {metrics['loss']:.3f}")
         if "accuracy" in metrics:
             facts.append(f"accuracy {metrics['accuracy']:.1%}")
+        if "mAP50" in metrics:
+            facts.append(f"mAP50 {metrics['mAP50']:.3f}")
         if session.done:
             facts.append(
                 f"waiting for {printable(session.waiting_for)}" if session.waiting_for else "finishing"

@@ -52,8 +52,10 @@ def _fields(seen: Seen) -> dict[str, Any]:
 
 def _table(nodes: list[Seen]) -> Table:
     table = Table("Node", "State", "Address", box=box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
-    for heading in ("Progress", "Samples", "Per second", "Loss", "Accuracy"):
-        table.add_column(heading, justify="right")
+    detecting = any("mAP50" in seen.member.metrics for seen in nodes)
+    heading, score, form = ("mAP50", "mAP50", ".3f") if detecting else ("Accuracy", "accuracy", ".1%")
+    for title in ("Progress", "Samples", "Per second", "Loss", heading):
+        table.add_column(title, justify="right")
     for seen in nodes:
         member, metrics = seen.member, seen.member.metrics
         table.add_row(
@@ -66,6 +68,6 @@ def _table(nodes: list[Seen]) -> Table:
             f"{member.samples:,}",
             f"{member.speed:,.0f}" if seen.state == "training" else "",
             f"{metrics['loss']:.3f}" if "loss" in metrics else "",
-            f"{metrics['accuracy']:.1%}" if "accuracy" in metrics else "",
+            format(metrics[score], form) if score in metrics else "",
         )
     return table

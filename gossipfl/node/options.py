@@ -11,6 +11,8 @@ from gossipfl.node import values
 from gossipfl.observe.logs import FORMATS, LEVELS
 from gossipfl.protocol.messages import MAX_MEMBERS
 
+DEFAULT_BATCH = 64
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -69,7 +71,9 @@ class NodeOptions:
 class TaskOptions:
     """For `gossipfl run` only. They are defined here so that one configuration file serves `join` too."""
 
-    data: Path | None = _option(None, values.path, "PATH", "An image folder, an IDX folder, or CSV tables.")
+    data: Path | None = _option(
+        None, values.path, "PATH", "A YOLO data.yaml, an image folder, an IDX folder, or CSV tables."
+    )
     label: str | None = _option(None, values.text, "COLUMN", "A table's label column; the last by default.")
     ignore: tuple[str, ...] = _option(
         (), values.several(values.text), "COLUMN", "A table column to leave out."
@@ -84,12 +88,14 @@ class TaskOptions:
         None,
         values.text,
         "NAME",
-        "cnn, mlp, linear, lenet, a torchvision name, or a .safetensors file to start from.",
+        "cnn, mlp, linear, lenet, a torchvision name, yolov8n.pt or the like, or a model file to start from.",
     )
     epochs: float = _option(10.0, values.amount(), "N", "Passes over the whole fleet's data.")
-    batch: int = _option(64, values.whole(1, 2**20), "N", "Samples per step.")
+    batch: int | None = _option(
+        None, values.whole(1, 2**20), "N", f"Samples per step; {DEFAULT_BATCH}, or 16 for YOLO."
+    )
     lr: float | None = _option(
-        None, values.amount(), "RATE", "The peak learning rate; 0.05, or 0.01 from a model file."
+        None, values.amount(), "RATE", "The peak learning rate; 0.05, 0.01 from a model file, or YOLO's own."
     )
     imgsz: int | None = _option(None, values.whole(1, 4096), "PIXELS", "The size that images are scaled to.")
     device: str | None = _option(
@@ -99,4 +105,7 @@ class TaskOptions:
     shard: str | None = _option(None, values.text, "I/N", "Take part I, from 0, of N parts of the data.")
     split: str | None = _option(
         None, values.text, "iid|dirichlet:A|classes:K", "How --shard divides classes."
+    )
+    yolo: tuple[str, ...] = _option(
+        (), values.assignments, "KEY=VALUE", "A setting for Ultralytics, such as mosaic=0."
     )

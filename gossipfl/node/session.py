@@ -126,6 +126,25 @@ class Session:
         return not fleet.me.samples or fleet.outlook.done(self.trainer.samples)
 
     @property
+    def epochs(self) -> float:
+        """The fleet's, which may be more than this node asked for."""
+        return self._context.fleet.epochs
+
+    @property
+    def share(self) -> float:
+        """This node's part of the fleet's training speed. It asks the node's thread, so not at every step."""
+
+        def measure() -> float:
+            peers = self._context.fleet.mixing(self._context.now())
+            speeds = [
+                self.trainer.speed,
+                *(peer.speed for peer in peers if peer.state is not State.FINISHING),
+            ]
+            return speeds[0] / sum(speeds) if all(speeds) else 1 / len(speeds)
+
+        return self._call(measure)
+
+    @property
     def peers(self) -> list[str]:
         return list(self._core.membership.peer_names) if self._host else []
 

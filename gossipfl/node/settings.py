@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterable, Mapping, TypeVar
 from gossipfl.errors import UsageError
 from gossipfl.node import values
 from gossipfl.node.options import Definition, NodeOptions, TaskOptions
+from gossipfl.node.torchrun import under_torchrun
 from gossipfl.observe.logs import printable
 from gossipfl.store import keys
 from gossipfl.store.files import decode_text
@@ -69,7 +70,8 @@ def resolve(kind: type[Options], given: Mapping[str, Any], *, flags: bool = Fals
                 ).text
             else:
                 found[name] = _read(definition.read, origin, value)
-    return kind(**found)
+    options = kind(**found)
+    return under_torchrun(options, found) if isinstance(options, NodeOptions) else options
 
 
 def fleet_key(options: NodeOptions, *, make: bool) -> tuple[keys.Key, bool]:

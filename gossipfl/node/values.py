@@ -91,6 +91,17 @@ def several(read_one: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
     return read
 
 
+def assignments(value: Any) -> tuple[str, ...]:
+    """KEY=VALUE texts: from a table, a list, or text with commas or spaces between them."""
+    if isinstance(value, dict):
+        value = [f"{key}={item!r}" for key, item in value.items()]
+    texts = map(str, value if isinstance(value, (list, tuple)) else [value])
+    found = tuple(piece for each in texts for piece in re.split(r"[,\s](?=\w+=)", each.strip()))
+    if not all(re.fullmatch(r"\w{1,64}=[^\0]{1,1000}", piece) for piece in found):
+        raise ValueError("KEY=VALUE, such as mosaic=0")
+    return tuple(piece.rstrip(", ") for piece in found)
+
+
 def endpoint(value: Any) -> Endpoint:
     match = re.fullmatch(r"([\w.-]{1,253})(?::([0-9]{1,5}))?", text(value).strip())
     if not match or not _is_host(match[1]) or not 0 < int(match[2] or DEFAULT_PORT) < 2**16:

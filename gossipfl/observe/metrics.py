@@ -6,9 +6,9 @@ import csv
 from pathlib import Path
 from typing import Mapping
 
-COLUMNS = (
+COLUMNS: tuple[str, ...] = (
     *("seconds", "progress", "samples_trained", "peers", "exchanges", "bytes_sent"),
-    *("loss", "val_loss", "accuracy", "macro_f1"),
+    *("loss", "val_loss", "accuracy", "macro_f1", "mAP50", "mAP50-95"),
 )
 
 
@@ -16,10 +16,14 @@ def append_row(path: Path, row: Mapping[str, float]) -> None:
     # Any byte is valid Latin-1, so what a power cut leaves behind can be read.
     with path.open("a+", newline="", encoding="latin-1") as file:
         writer = csv.writer(file, lineterminator="\n")
-        if file.tell() == 0:
+        columns, size = COLUMNS, file.tell()
+        if size == 0:
             writer.writerow(COLUMNS)
         else:
-            file.seek(file.tell() - 1)
+            file.seek(0)
+            if file.readline(1000).rstrip().endswith(",macro_f1"):  # begun before there was detection
+                columns = COLUMNS[: COLUMNS.index("macro_f1") + 1]
+            file.seek(size - 1)
             if file.read(1) != "\n":  # a power cut tore the last row
                 file.write("\n")
-        writer.writerow([round(row[column], 6) if column in row else "" for column in COLUMNS])
+        writer.writerow([round(row[column], 6) if column in row else "" for column in columns])

@@ -28,6 +28,7 @@ class StateFolder:
         self.shown = path  # as the user wrote it
         self.path = path.absolute()  # the program may change its working directory later
         self.model = self.path / "model.safetensors"
+        self.best = self.path / "weights" / "best.pt"  # a detector, for Ultralytics' own commands
         self.metrics = self.path / "metrics.csv"
         self.result = self.path / "result.json"
         self.checkpoints = Checkpoints(self.path / _CHECKPOINTS)
@@ -38,7 +39,7 @@ class StateFolder:
             self._lock_file = (self.path / "lock").stat()
             forks.withhold(self._lock_file)
             self.data_id = self._read_or_make_identity()
-            for folder in (self.path, self.path / _CHECKPOINTS, self.path / _DISPLACED):
+            for folder in (self.path, self.path / _CHECKPOINTS, self.path / _DISPLACED, self.best.parent):
                 for leftover in folder.glob(f"*{PARTIAL_SUFFIX}"):
                     leftover.unlink()
         except filelock.Timeout:
@@ -60,8 +61,10 @@ class StateFolder:
 
     def set_aside(self) -> Path | None:
         """Moves the run's files to `previous/<n>/`, and returns that folder if there were any."""
-        paths = (self.path / _CHECKPOINTS, self.path / _DISPLACED, self.model, self.metrics, self.result)
-        present = [path for path in paths if path.exists()]
+        files = (self.model, self.best, self.metrics, self.result)
+        present = [
+            path for path in (self.path / _CHECKPOINTS, self.path / _DISPLACED, *files) if path.exists()
+        ]
         if not present:
             return None
         numbered = (self.path / "previous" / str(number) for number in itertools.count(1))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gossipfl.errors import UsageError
-from gossipfl.node.options import TaskOptions
+from gossipfl.node.options import DEFAULT_BATCH, TaskOptions
 from gossipfl.node.session import Session
 from gossipfl.protocol.messages import Brief
 from gossipfl.store.model_file import ModelFile
@@ -114,12 +114,14 @@ def array_task(
     *,
     supplied: bool,
 ) -> Task:
+    batch_size = options.batch or DEFAULT_BATCH
+
     def batch(x: Array, y: Array, index: Array) -> Batch:
         return (models.to_input(x[index], device),), torch.from_numpy(y[index]).to(device)
 
     def batches() -> Iterator[Batch]:
         rng = np.random.default_rng()  # unseeded, so that nodes with the same data shuffle differently
-        size, order = min(options.batch, len(data.train_y)), np.empty(0, np.int64)
+        size, order = min(batch_size, len(data.train_y)), np.empty(0, np.int64)
         while True:
             if len(order) < size:  # batches run on across passes, so that none is left with a single sample
                 order = np.concatenate([order, rng.permutation(len(data.train_y))])
@@ -128,9 +130,7 @@ def array_task(
 
     def evaluate() -> dict[str, float]:
         count = len(data.val_y)
-        size = max(
-            options.batch, _EVALUATION_VALUES // int(np.prod(Recipe.from_json(brief.recipe).input_shape))
-        )
+        size = max(batch_size, _EVALUATION_VALUES // int(np.prod(Recipe.from_json(brief.recipe).input_shape)))
         indices = (np.arange(start, min(start + size, count)) for start in range(0, count, size))
         return score(model, (batch(data.val_x, data.val_y, index) for index in indices), loss)
 

@@ -7,6 +7,7 @@ import re
 import torch
 
 from gossipfl.errors import UsageError
+from gossipfl.node.torchrun import launch
 
 
 def choose_device(wanted: str | None) -> torch.device:
@@ -21,7 +22,8 @@ def choose_device(wanted: str | None) -> torch.device:
         raise UsageError(f'--device must be cpu, cuda or cuda:N, not "{wanted}".')
     if not torch.cuda.is_available():
         raise UsageError(f"--device {wanted} cannot be used: {_why_no_cuda()}.")
-    index = int(match[1] or 0)
+    launched = launch()  # torchrun's processes on one machine take a GPU each
+    index = int(match[1] or (launched.local_rank % torch.cuda.device_count() if launched else 0))
     if index >= torch.cuda.device_count():
         raise UsageError(
             f"--device {wanted} cannot be used: the GPUs are 0 to {torch.cuda.device_count() - 1}."

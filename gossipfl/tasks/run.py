@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Iterator, Protocol
 
 from gossipfl.adapters.base import adapt
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.net.interfaces import check_interfaces
 from gossipfl.node.opening import Enrolment
 from gossipfl.node.options import NodeOptions, TaskOptions
-from gossipfl.node.session import Outcome, Session
+from gossipfl.node.session import Evaluate, Outcome, Session
 from gossipfl.observe.logs import Log
 from gossipfl.store.model_file import ModelFile, read_model
 from gossipfl.tasks.data import Shard, Split, open_source
+from gossipfl.tasks.data.split import Share
+from gossipfl.tasks.yolo import find_yaml
 
-if TYPE_CHECKING:
-    from gossipfl.tasks.loop import Loop
+
+class Scored(Protocol):
+    metrics: dict[str, float]  # the latest loss and scores
 
 
 class Watcher:
@@ -28,7 +32,7 @@ class Watcher:
 
     def opened(self, session: Session) -> None: ...
 
-    def training(self, session: Session, loop: Loop) -> None: ...
+    def training(self, session: Session, loop: Scored) -> None: ...
 
     def stepped(self) -> None: ...
 
@@ -47,6 +51,13 @@ def require_torch() -> None:
 def run(task_file: Path | None, node: NodeOptions, options: TaskOptions, log: Log, watcher: Watcher) -> None:
     check_interfaces(node.interface)
     shard, split = _share(options)
+    data_yaml = find_yaml(options.data) if options.data and not task_file else None
+    if data_yaml:
+        _run_detection(data_yaml, Share(shard, split, options.seed), node, options, log, watcher)
+        return
+    if options.yolo or re.fullmatch(r"yolo[\w-]*\.(pt|yaml)", options.model or ""):
+        wish = "--yolo" if options.yolo else f"--model {options.model}"
+        raise UsageError(f"{wish} is for detection, which needs --data to name a data.yaml.")
     start = _supplied_weights(options.model)
     if task_file:
         _check_task_file(task_file, options, start)
@@ -89,14 +100,42 @@ def run(task_file: Path | None, node: NodeOptions, options: TaskOptions, log: Lo
                 adapter, task.samples, task.classes, task.recipe, task.data_id, options.epochs, task.supplied
             )
         )
-        while True:
-            watcher.training(session, loop)
+        for _ in spells(session, loop, loop.evaluate, watcher):
             loop.train(session, watcher.stepped)
-            if not session.await_others(may_resume=True):
-                continue
-            watcher.finished(session, session.conclude(loop.evaluate))
-            if not node.stay or session.stay(loop.evaluate, may_resume=True):
-                return
+
+
+def spells(session: Session, loop: Scored, evaluate: Evaluate, watcher: Watcher) -> Iterator[None]:
+    """Yields whenever the caller is to train until `session.done`, and runs the finish in between."""
+    while True:
+        watcher.training(session, loop)
+        yield
+        if not session.await_others(may_resume=True):
+            continue
+        watcher.finished(session, session.conclude(evaluate))
+        if not session.options.stay or session.stay(evaluate, may_resume=True):
+            return
+
+
+def _run_detection(
+    file: Path, share: Share, node: NodeOptions, options: TaskOptions, log: Log, watcher: Watcher
+) -> None:
+    from gossipfl.tasks.yolo.detection_set import open_detection_set
+    from gossipfl.tasks.yolo.settings import passed_through
+
+    passed, data = passed_through(options), open_detection_set(file, share)
+    require_torch()
+    from gossipfl.tasks.devices import choose_device, describe_device
+
+    device = choose_device(
+        options.device
+    )  # before Ultralytics is imported, which takes torchrun's ranks away
+    from gossipfl.tasks.yolo.task import DetectionTask
+
+    task = DetectionTask(data, options, passed)
+    with Session(node, log) as session:
+        watcher.say("Device", describe_device(device))
+        watcher.opened(session)
+        task.run(session, device, watcher)
 
 
 def _share(options: TaskOptions) -> tuple[Shard | None, Split]:

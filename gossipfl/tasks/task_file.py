@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.node.join import class_names, data_name
-from gossipfl.node.options import TaskOptions
+from gossipfl.node.options import DEFAULT_BATCH, TaskOptions
 from gossipfl.store.model_file import ModelFile
 from gossipfl.tasks.builtin import load_weights
 from gossipfl.tasks.data import Shard, Split, partition
@@ -75,7 +75,8 @@ def load_task(
         group["lr"] = options.lr
 
     whole = _dataset(_value(names["train_data"], options.data), "train_data")
-    train = _loader(_shard(whole, *share, options.seed), options.batch, shuffle=True)
+    batch_size = options.batch or DEFAULT_BATCH
+    train = _loader(_shard(whole, *share, options.seed), batch_size, shuffle=True)
     val = _dataset(_value(names["val_data"], options.data), "val_data") if "val_data" in names else ()
     loss = names.get("loss") or _default_loss
     if isinstance(loss, torch.nn.Module):
@@ -90,7 +91,7 @@ def load_task(
         if "evaluate" in names:
             return names["evaluate"](model)
         return score(
-            model, (_on_device(batch, device) for batch in _loader(val, options.batch, shuffle=False)), loss
+            model, (_on_device(batch, device) for batch in _loader(val, batch_size, shuffle=False)), loss
         )
 
     samples = len(train.sampler) if len(train) else 0

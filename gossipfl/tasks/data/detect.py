@@ -18,7 +18,7 @@ from gossipfl.tasks.data.split import Shard, Share, Split
 from gossipfl.tasks.data.table import Table
 from gossipfl.tasks.data.table_files import is_table_name, read_table_files
 
-_KINDS = "a folder with one folder of images per class, a folder of IDX files, or a CSV file or folder"
+_KINDS = "a data.yaml, a folder with one folder of images per class, a folder of IDX files, or a CSV file or folder"
 
 
 def open_source(
@@ -41,7 +41,7 @@ def open_source(
     tables = [name for name in files if is_table_name(name) or root != path]
     if images and _is_detection_set(files):
         raise UsageError(
-            f"{path} looks like a detection data set, and those are not supported yet. Use {_KINDS}."
+            f"{path} looks like a detection data set. Give --data its data.yaml, which names the classes."
         )
     if idx_files or _mostly_images(images, tables):
         if label is not None or ignore:
@@ -67,7 +67,7 @@ def _files_at(path: Path, notes: Notes) -> tuple[Path, list[str]]:
     if not os.path.isfile(path):
         raise UsageError(f"{path} is neither a file nor a folder. --data takes {_KINDS}.")
     if suffix(path.name) in (".yaml", ".yml"):
-        raise UsageError(f"{path} is YAML, and detection data sets are not supported yet. Use {_KINDS}.")
+        raise UsageError(f"{path} describes a detection data set, and holds no samples to classify.")
     if is_image_name(path.name):
         raise UsageError(f"{path} is a single image. --data takes {_KINDS}.")
     if idx.is_idx_name(path.name):

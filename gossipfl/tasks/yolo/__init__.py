@@ -1,0 +1,33 @@
+"""Object detection with Ultralytics, which is optional and under the AGPL. None of its code is copied here.
+
+Only `library` imports it. The readers of data.yaml and of labels need neither it nor torch, so bad input
+is refused at once.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from gossipfl.tasks.data.files import suffix
+
+KIND = "detection"  # in a model's recipe
+INSTALL = "In a clone of gossipfl, run: pip install '.[yolo]'"
+
+
+def find_yaml(data: Path) -> Path | None:
+    """The data.yaml that --data names, itself or as the folder of a detection set."""
+    if not os.path.isdir(data):
+        return data if suffix(data.name) in (".yaml", ".yml") else None
+    for name in ("data.yaml", "data.yml", "dataset.yaml"):
+        if os.path.isfile(data / name) and (os.path.isdir(data / "labels") or any(data.glob("*/labels"))):
+            return data / name
+    return None
+
+
+def is_detector(recipe: str) -> bool:
+    try:
+        return bool(json.loads(recipe)["kind"] == KIND)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return False

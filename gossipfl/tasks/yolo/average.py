@@ -1,0 +1,29 @@
+"""The model as a node sees it, with the moving average of its weights that Ultralytics validates and saves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gossipfl.adapters.torch_module import TorchAdapter
+from gossipfl.weights.tensor_bytes import Tensors
+
+
+class AveragedAdapter(TorchAdapter):
+    """The average follows pulls as it follows steps. When the model is replaced, it starts anew from there."""
+
+    def __init__(self, model: Any, optimizer: Any, ema: Any) -> None:
+        super().__init__(model, optimizer)
+        self._plain_model, self._ema = getattr(model, "_orig_mod", model), ema
+
+    def load(self, tensors: Tensors) -> None:
+        super().load(tensors)
+        self._ema.ema.load_state_dict(self._plain_model.state_dict())
+        self._ema.updates = 0
+
+    def take_average(self) -> None:
+        """Makes the average the live model, so that the finish mixes the nodes' averages."""
+        self._ema.update(self._plain_model)  # takes in the pulls since the last step
+        smooth = self._ema.ema.state_dict()
+        floats = {name: tensor for name, tensor in smooth.items() if tensor.is_floating_point()}
+        self._plain_model.load_state_dict(floats, strict=False)
+        self._ema.updates = 0

@@ -1,0 +1,71 @@
+"""Ultralytics, imported so that it stays off the network, prints nothing and leaves the user's settings alone.
+
+It reads its switches once, as it is imported. So no other module imports it directly.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from gossipfl.errors import GossipError
+from gossipfl.observe.logs import Log
+from gossipfl.tasks.yolo import INSTALL
+
+__all__ = ["MAY_DOWNLOAD", "SCRATCH", "cv2", "send_warnings_to", "ultralytics"]
+
+MAY_DOWNLOAD = os.environ.get("YOLO_OFFLINE", "").lower() not in ("1", "true")
+_scratch = tempfile.TemporaryDirectory(prefix="gossipfl-")
+SCRATCH = Path(_scratch.name)  # goes with the process
+
+for _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ULTRALYTICS_API_KEY"):
+    os.environ.pop(_name, None)  # under torchrun it would look for a process group
+os.environ.update(
+    YOLO_OFFLINE="true",
+    YOLO_AUTOINSTALL="false",
+    YOLO_VERBOSE="false",
+    YOLO_CONFIG_DIR=str(SCRATCH),
+    NO_ALBUMENTATIONS_UPDATE="1",
+    OPENCV_LOG_LEVEL="OFF",
+    OPENCV_FFMPEG_LOGLEVEL="-8",
+)
+
+try:
+    import cv2
+    import matplotlib
+    import ultralytics.models.yolo.detect
+    import ultralytics.utils.downloads
+except Exception as _error:  # a torchvision built for another torch fails with RuntimeError and more
+    if isinstance(_error, ModuleNotFoundError):
+        raise GossipError(
+            f"Detection needs the extra `yolo`, and {_error.name} is missing. {INSTALL}"
+        ) from None
+    _advice = (
+        "OpenCV needs system libraries: apt install libgl1 libglib2.0-0"
+        if re.search("libGL|libg(lib|thread)|libxcb", str(_error))
+        else "Check that torchvision matches torch, and on a Jetson that NumPy is the image's."
+    )
+    raise GossipError(f"Ultralytics cannot be imported ({_error!s:.200}). {_advice}") from None
+
+_utils = ultralytics.utils
+# Its switches are for analytics, and for every experiment tracker that happens to be installed.
+_utils.SETTINGS.update({name: False for name, value in _utils.SETTINGS.items() if value is True})
+for _name in ("Arial.ttf", "Arial.Unicode.ttf"):  # or it fetches them, offline or not
+    shutil.copyfile(
+        Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), _utils.USER_CONFIG_DIR / _name
+    )
+_utils.LOGGER.handlers = [logging.NullHandler()]
+
+
+def send_warnings_to(log: Log) -> None:
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            text = " ".join(re.sub(r"\x1b\[[0-9;]*m|WARNING \S+", "", record.getMessage()).split())
+            (log.warning if record.levelno >= logging.WARNING else log.debug)("ultralytics", detail=text)
+
+    _utils.LOGGER.handlers = [Forward()]
+    _utils.LOGGER.setLevel(logging.INFO)

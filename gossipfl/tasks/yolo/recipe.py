@@ -1,0 +1,60 @@
+"""What defines a detector, apart from its weights and classes. The JSON form is stored in model files for good."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, Dict
+
+import msgspec
+import torch
+
+from gossipfl.tasks.data.names import quoted
+from gossipfl.tasks.yolo import KIND
+from gossipfl.tasks.yolo.library import ultralytics
+
+_HEADS = ("Detect", "v10Detect")
+_NOT_ARCHITECTURE = ("yaml_file", "nc", "ch", "channels")
+_ACTIVATION = re.compile(r"(torch\.)?nn\.\w+\([0-9., ]*\)")
+
+
+@dataclass(frozen=True)
+class DetectorRecipe:
+    imgsz: int
+    architecture: Dict[str, Any]  # as in Ultralytics' model YAML
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {"kind": KIND, "imgsz": self.imgsz, "architecture": self.architecture}, sort_keys=True
+        )
+
+    @classmethod
+    def from_json(cls, text: str) -> DetectorRecipe:
+        """Raises ValueError, with the reason as a clause."""
+        try:
+            recipe = msgspec.json.decode(text, type=cls)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"its recipe is damaged ({error})") from None
+        if not 32 <= recipe.imgsz <= 4096:
+            raise ValueError(f"its images are {recipe.imgsz} pixels wide")
+        return cls(recipe.imgsz, checked(recipe.architecture))
+
+
+def checked(model_yaml: dict[str, Any]) -> dict[str, Any]:
+    """The architecture alone. Ultralytics evaluates some of this text, so only plain layers are let through."""
+    try:
+        layers = [str(name) for _, _, name, _ in (*model_yaml["backbone"], *model_yaml["head"])]
+    except (KeyError, TypeError, ValueError):
+        raise ValueError("it does not describe a YOLO model") from None
+    if not layers or layers[-1] not in _HEADS:
+        raise ValueError(f"it ends in {quoted(''.join(layers[-1:]))}, and only plain detection is supported")
+    for name in layers:
+        kind = getattr(
+            torch.nn if name.startswith("nn.") else ultralytics.nn.modules, name.split(".")[-1], None
+        )
+        if name == "TorchVision" or not (isinstance(kind, type) and issubclass(kind, torch.nn.Module)):
+            raise ValueError(f"{quoted(name)} is no supported layer of Ultralytics {ultralytics.__version__}")
+    if not _ACTIVATION.fullmatch(str(model_yaml.get("activation") or "nn.SiLU()")):
+        raise ValueError(f"{quoted(str(model_yaml['activation']))} is not a plain activation")
+    return {key: value for key, value in model_yaml.items() if key not in _NOT_ARCHITECTURE}

@@ -1,0 +1,48 @@
+"""What Ultralytics would do at each point of a run, with the fleet's progress in place of its own count."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Moment:
+    epoch: int  # the fleet's, from 0
+    warmth: float  # from 0 to 1 over the warm-up
+    rate: float  # the learning rate over its peak, once warm
+    mosaic: bool
+    batches_per_step: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The fields have the names and meanings of Ultralytics' settings."""
+
+    warmup_epochs: float
+    lrf: float
+    cos_lr: bool
+    close_mosaic: int
+    nbs: int
+
+    def at(self, progress: float, epochs: float, batch: int, share: float) -> Moment:
+        """`share` is this node's part of the fleet's speed.
+
+        The nodes together gather `nbs` samples for a step, so each steps as often in a run as one alone would.
+        """
+        position = progress * epochs
+        epoch = min(math.floor(position), math.ceil(epochs) - 1)
+        warmup = min(self.warmup_epochs, epochs - 1)
+        warmth = min(position / warmup, 1.0) if warmup > 0 else 1.0
+        left = (1 + math.cos(math.pi * epoch / epochs)) / 2 if self.cos_lr else 1 - epoch / epochs
+        return Moment(
+            epoch=epoch,
+            warmth=warmth,
+            rate=between(self.lrf, 1, left),
+            mosaic=epoch < epochs - self.close_mosaic,
+            batches_per_step=max(round(between(1, self.nbs * share / batch, warmth)), 1),
+        )
+
+
+def between(start: float, end: float, part: float) -> float:
+    return start + (end - start) * part

@@ -1,0 +1,37 @@
+"""A tiny detection set: coloured squares on noise, laid out as Roboflow exports it."""
+
+import numpy as np
+from PIL import Image
+
+COLOURS = {"red": (230, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 230)}
+SIDE = 64
+
+
+def draw(rng, label):
+    """One picture, and its box as centre and size from 0 to 1."""
+    pixels = rng.integers(100, 140, (SIDE, SIDE, 3), np.uint8)
+    size = int(rng.integers(22, 36))
+    left, top = rng.integers(2, SIDE - size - 2, 2)
+    pixels[top : top + size, left : left + size] = list(COLOURS.values())[label]
+    return pixels, np.array([left + size / 2, top + size / 2, size, size]) / SIDE
+
+
+def write_split(folder, labels, count, seed):
+    rng = np.random.default_rng(seed)
+    for kind in ("images", "labels"):
+        (folder / kind).mkdir(parents=True)
+    for index in range(count):
+        label = labels[index % len(labels)]
+        pixels, box = draw(rng, label)
+        Image.fromarray(pixels).save(folder / "images" / f"{index}.png")
+        (folder / "labels" / f"{index}.txt").write_text(" ".join(map(str, [label, *box])) + "\n")
+
+
+def write_set(folder, labels=(0, 1, 2), count=6, seed=1, val=3):
+    """Only `labels` are trained on. The validation images show every class, and are the same in every set."""
+    write_split(folder / "train", labels, count, seed)
+    write_split(folder / "valid", range(len(COLOURS)), val, seed=0)
+    (folder / "data.yaml").write_text(
+        f"train: ../train/images\nval: ../valid/images\nnames: {list(COLOURS)}\n"
+    )
+    return folder / "data.yaml"
