@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from gossipfl.cli.flags import config_flag, flags, resolve
-from gossipfl.errors import GossipError
+from gossipfl.errors import GossipError, UsageError
 from gossipfl.node.options import NodeOptions, TaskOptions
 from gossipfl.node.settings import fleet_key
 from gossipfl.observe.logs import make_log
@@ -33,6 +33,7 @@ def run(task_file: Path | None, **parsed: Any) -> None:
     \b
     gossipfl run --data ./images
     gossipfl run --data readings.csv --label activity
+    gossipfl run --data data.yaml --model yolov8s.pt --imgsz 416
     gossipfl run task.py
     """
     node, task = resolve(NodeOptions, parsed), resolve(TaskOptions, parsed)
@@ -79,25 +80,86 @@ def status(as_json: bool, **parsed: Any) -> None:
     show_status(resolve(NodeOptions, parsed), as_json=as_json)
 
 
-@cli.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
-@click.option(
+model_flag = click.option(
     "--model", type=Path, metavar="PATH", help="A model file or its folder.  [default: PROJECT/NAME]"
 )
+
+
+@cli.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=Path)
+@model_flag
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--output", type=Path, metavar="DIR", help="Where a detector's pictures go.  [default: predictions]"
+)
+@click.option("--confidence", type=float, metavar="0..1", help="The least that a box needs.  [default: 0.25]")
 @flags(TaskOptions, only=["device"])
 @flags(NodeOptions, only=["name", "project"])
 @config_flag
-def predict(inputs: tuple[Path, ...], model: Path | None, as_json: bool, **parsed: Any) -> None:
-    """Classify images, folders of images, or the rows of tables.
+def predict(
+    inputs: tuple[Path, ...],
+    model: Path | None,
+    as_json: bool,
+    output: Path | None,
+    confidence: float | None,
+    **parsed: Any,
+) -> None:
+    """Classify images or the rows of tables, or draw boxes on images and videos.
 
     \b
     gossipfl predict photo.jpg
     gossipfl predict rows.csv --model runs/default/model.safetensors
+    gossipfl predict site.mp4 ./photos --name ppe
     """
     node, task = resolve(NodeOptions, parsed), resolve(TaskOptions, parsed)
+    if confidence is not None and not 0 <= confidence <= 1:
+        raise UsageError(f"--confidence must be from 0 to 1, not {confidence:g}.")
     from gossipfl.cli.predict_view import show_predictions
 
-    if model is None and len(inputs) > 1 and inputs[0].suffix == ".safetensors":
+    if model is None and len(inputs) > 1 and inputs[0].suffix in (".safetensors", ".pt"):
         model, inputs = inputs[0], inputs[1:]
-    show_predictions(model or node.project / node.name, inputs, task.device, as_json=as_json)
+    show_predictions(
+        model or node.project / node.name,
+        inputs,
+        task.device,
+        output=output,
+        confidence=confidence,
+        as_json=as_json,
+    )
+
+
+@cli.command()
+@click.argument("given", metavar="[MODEL]", required=False, type=Path)
+@model_flag
+@click.option("--output", type=Path, metavar="FILE", help="The ONNX file.  [default: beside the model]")
+@click.option(
+    "--precision", type=click.Choice(["float32", "float16", "int8"]), default="float32", show_default=True
+)
+@click.option(
+    "--data",
+    type=Path,
+    metavar="PATH",
+    help="Samples to check on and to calibrate int8 with. A detector has its run's.",
+)
+@flags(NodeOptions, only=["name", "project"])
+@config_flag
+def export(
+    given: Path | None,
+    model: Path | None,
+    output: Path | None,
+    precision: str,
+    data: Path | None,
+    **parsed: Any,
+) -> None:
+    """Write the model as ONNX, and check the file against torch.
+
+    \b
+    gossipfl export --name ppe
+    gossipfl export runs/default --precision int8 --data ./images
+    """
+    node = resolve(NodeOptions, parsed)
+    if given and model:
+        raise UsageError(f"Name one model, not both {given} and {model}.")
+    from gossipfl.cli.export_view import show_export
+
+    show_export(given or model or node.project / node.name, output, precision, data)

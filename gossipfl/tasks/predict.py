@@ -34,7 +34,7 @@ class Predictions:
 
 def predict(model_path: Path, inputs: Sequence[Path], device: str = "cpu") -> Predictions:
     """`model_path` is a model.safetensors, or the folder that holds one."""
-    model, recipe, classes = _load(
+    model, recipe, classes = load_classifier(
         model_path / "model.safetensors" if os.path.isdir(model_path) else model_path
     )
     model.to(device).eval()
@@ -50,7 +50,7 @@ def predict(model_path: Path, inputs: Sequence[Path], device: str = "cpu") -> Pr
     return Predictions(rows, notes.lines())
 
 
-def _load(path: Path) -> tuple[nn.Module, Recipe, tuple[str, ...]]:
+def load_classifier(path: Path) -> tuple[nn.Module, Recipe, tuple[str, ...]]:
     file = read_model(path)
     if not file.recipe or not file.classes:
         raise UsageError(

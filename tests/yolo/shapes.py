@@ -35,3 +35,16 @@ def write_set(folder, labels=(0, 1, 2), count=6, seed=1, val=3):
         f"train: ../train/images\nval: ../valid/images\nnames: {list(COLOURS)}\n"
     )
     return folder / "data.yaml"
+
+
+# A detector of a few thousand weights, in Ultralytics' format, which learns the squares in seconds.
+SMALL_MODEL = """
+nc: 80
+backbone:
+  - [-1, 1, Conv, [8, 3, 2]]
+  - [-1, 1, Conv, [16, 3, 2]]
+  - [-1, 1, Conv, [16, 3, 2]]
+  - [-1, 1, Conv, [16, 3, 2]]
+head:
+  - [[-1], 1, Detect, [nc]]
+"""

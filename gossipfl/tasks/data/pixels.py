@@ -69,6 +69,12 @@ def opened(path: Path) -> Iterator[Image.Image]:
 def conform(image: Image.Image, size: int, channels: int) -> Array:
     """uint8 CHW. The whole image is stretched to the square, since a crop could cut the subject off."""
     image.draft(None, (2 * size, 2 * size))  # JPEG decodes several times faster at a fraction of its size
+    image = upright(image).convert("L" if channels == 1 else "RGB").resize((size, size), _BILINEAR)
+    return np.asarray(image).reshape(size, size, channels).transpose(2, 0, 1)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """As a viewer shows it: turned the right way up, with 8 bits, and on white where it is transparent."""
     image.load()
     with suppress(Exception):  # damaged EXIF data is no reason to lose a sound picture
         image = ImageOps.exif_transpose(image) or image
@@ -76,8 +82,7 @@ def conform(image: Image.Image, size: int, channels: int) -> Array:
         image = _to_eight_bits(image)
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB").resize((size, size), _BILINEAR)
-    return np.asarray(image).reshape(size, size, channels).transpose(2, 0, 1)
+    return image
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -10,6 +10,7 @@ import json
 import os
 from pathlib import Path
 
+from gossipfl.store.model_file import read_model
 from gossipfl.tasks.data.files import suffix
 
 KIND = "detection"  # in a model's recipe
@@ -24,6 +25,13 @@ def find_yaml(data: Path) -> Path | None:
         if os.path.isfile(data / name) and (os.path.isdir(data / "labels") or any(data.glob("*/labels"))):
             return data / name
     return None
+
+
+def holds_detector(model: Path) -> bool:
+    """`model` is a model file, or the folder that holds one."""
+    if suffix(model.name) == ".pt" and not os.path.isdir(model):
+        return True
+    return is_detector(read_model(model / "model.safetensors" if os.path.isdir(model) else model).recipe)
 
 
 def is_detector(recipe: str) -> bool:

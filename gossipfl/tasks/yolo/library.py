@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 
 from gossipfl.errors import GossipError
@@ -51,6 +52,7 @@ except Exception as _error:  # a torchvision built for another torch fails with 
     )
     raise GossipError(f"Ultralytics cannot be imported ({_error!s:.200}). {_advice}") from None
 
+warnings.filterwarnings("ignore", "User provided device_type of .cuda.")  # its loss, on a CPU with old torch
 _utils = ultralytics.utils
 # Its switches are for analytics, and for every experiment tracker that happens to be installed.
 _utils.SETTINGS.update({name: False for name, value in _utils.SETTINGS.items() if value is True})

@@ -52,6 +52,7 @@ def complete(passed: dict[str, Any], options: TaskOptions, classes: int) -> dict
         usual = {"lr0": 0.01 / (4 + classes), "momentum": 0.9, "warmup_bias_lr": 0.0}
         settings = {**usual, **passed, "optimizer": "AdamW"}
     return {
+        "deterministic": False,  # it costs a GPU time, and no two runs of a fleet are alike anyway
         **settings,
         "epochs": math.ceil(options.epochs),
         "batch": options.batch or _BATCH,

@@ -1,0 +1,140 @@
+"""`gossipfl export`: a trained model as an ONNX file, checked against torch before it is written."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gossipfl.errors import GossipError, UsageError
+from gossipfl.store.files import write_atomically
+from gossipfl.tasks.data.notes import Notes
+from gossipfl.tasks.exportable import Exportable, exportable_classifier, spread
+from gossipfl.tasks.yolo import holds_detector
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+try:
+    import onnx
+    import onnxruntime
+    import onnxruntime.quantization
+    import onnxruntime.transformers.float16
+except ImportError as _error:
+    raise GossipError(
+        f"Export needs the extra `onnx` ({_error}). In a clone of gossipfl, run: pip install '.[onnx]'"
+    ) from None
+
+_CHECKED_SAMPLES = 32
+_EXACT = 1e-3  # float32 may differ from torch by this much, through another order of sums
+_FAR = 0.2  # a difference that is worth a warning, at a lower precision
+_MULTIPLYING = ["Conv", "Gemm", "MatMul"]  # in int8, boxes and scores could not share the output's one scale
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    size: int
+    samples: int  # checked on; 0 if on noise
+    differences: dict[str, float]  # the largest from torch, on a scale of 0 to 1
+    notes: list[str]
+
+
+def export(model_path: Path, output: Path | None, precision: str, data: Path | None) -> Exported:
+    """`data` holds samples to check on, and to calibrate int8 with."""
+    model_path = model_path / "model.safetensors" if os.path.isdir(model_path) else model_path
+    name = model_path.stem + ("" if precision == "float32" else f".{precision}") + ".onnx"
+    path = output / name if output and os.path.isdir(output) else output or model_path.with_name(name)
+    if path.suffix.lower() != ".onnx":
+        raise UsageError(f"--output must be a folder or end in .onnx, not {path}.")
+    notes = Notes()
+    if holds_detector(model_path):
+        from gossipfl.tasks.yolo.export import exportable_detector
+
+        model = exportable_detector(model_path, data, notes)
+    else:
+        model = exportable_classifier(model_path, data, notes)
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.set_default_logger_severity(3)
+    graph, checked = _at_precision(model, precision), spread(model.samples, _CHECKED_SAMPLES)
+    differences = _check(graph, model, list(checked) or [model.noise])
+    worst, warned = np.max(list(differences.values())), notes.lines()
+    if not worst <= (_EXACT if precision == "float32" else 1):
+        raise GossipError(
+            f"As {precision}, the model's output differs from torch's by {worst:.3g}, so {path} is not written. "
+            + ("Try another release of torch or onnxruntime." if precision == "float32" else "Try float32.")
+        )
+    if worst > _FAR:
+        warned.append(
+            f"As {precision}, some outputs are far from torch's. Score the file before you rely on it."
+        )
+    if precision == "int8" and not model.samples:
+        warned.append(
+            "With no --data to calibrate on, int8 scales are found at run time, which few devices can."
+        )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, graph)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
+    return Exported(path, len(graph), len(checked), differences, warned)
+
+
+def _at_precision(model: Exportable, precision: str) -> bytes:
+    """Inputs and outputs stay float32, so one program runs all three."""
+    graph = onnx.load_from_string(model.graph)
+    metadata = {**{entry.key: entry.value for entry in graph.metadata_props}, **model.metadata}
+    logging.disable(logging.WARNING)  # the converters give advice through the root logger
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if precision != "float32":
+                graph = (_float16 if precision == "float16" else _int8)(graph, model)
+    finally:
+        logging.disable(logging.NOTSET)
+    onnx.helper.set_model_props(graph, metadata)
+    return bytes(graph.SerializeToString())
+
+
+def _float16(graph: Any, model: Exportable) -> Any:
+    converter = onnxruntime.transformers.float16
+    blocked = [*converter.DEFAULT_OP_BLOCK_LIST, *model.exact_operators]
+    converted = converter.convert_float_to_float16(graph, keep_io_types=True, op_block_list=blocked)
+    # It appends its casts, and the format wants each node after those that feed it.
+    ordered = onnxruntime.quantization.onnx_model.ONNXModel(converted)
+    ordered.topological_sort()
+    return ordered.model
+
+
+def _int8(graph: Any, model: Exportable) -> Any:
+    tools = onnxruntime.quantization
+    feeds = ({graph.graph.input[0].name: sample} for sample in model.samples)
+
+    class Samples(tools.CalibrationDataReader):  # type: ignore[misc,name-defined]
+        def get_next(self) -> Any:
+            return next(feeds, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(graph, str(source))
+        if model.samples:
+            tools.quantize_static(
+                source, target, Samples(), op_types_to_quantize=_MULTIPLYING, per_channel=True
+            )
+        else:
+            tools.quantize_dynamic(source, target, _MULTIPLYING, weight_type=tools.QuantType.QUInt8)
+        return onnx.load(str(target))
+
+
+def _check(graph: bytes, model: Exportable, inputs: list[Any]) -> dict[str, float]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # its own threads pin themselves to cores, and complain if they may not
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    found = [model.differences(x, session.run(None, {name: x})[0]) for x in inputs]
+    return {key: float(np.max([each[key] for each in found])) for key in found[0]}

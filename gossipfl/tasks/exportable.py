@@ -1,0 +1,84 @@
+"""A model as a float32 ONNX graph, with the means to check any file made from it."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import itertools
+import json
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Callable, Sequence, TypeVar
+
+import numpy as np
+import torch
+
+from gossipfl.errors import UsageError
+from gossipfl.tasks.data.notes import Notes
+from gossipfl.tasks.data.unlabelled import read_batches
+from gossipfl.tasks.models import Scale, to_input
+from gossipfl.tasks.predict import load_classifier
+from gossipfl.weights.tensor_bytes import Array
+
+T = TypeVar("T")
+
+MAX_SAMPLES = 128
+_OPSET = 14  # the newest that every supported torch writes and JetPack 5's TensorRT reads
+
+
+@dataclass(frozen=True)
+class Exportable:
+    graph: bytes
+    samples: list[Array]  # real inputs, each a batch of one; there may be none
+    noise: Array  # an input that serves in their place for the check
+    differences: Callable[[Array, Array], dict[str, float]]  # of an output from torch's, on a scale of 0 to 1
+    metadata: dict[str, str] = field(default_factory=dict)
+    exact_operators: tuple[str, ...] = ()  # stay in float32
+
+
+def exportable_classifier(model_path: Path, data: Path | None, notes: Notes) -> Exportable:
+    model, recipe, classes = load_classifier(model_path)
+    model.eval()
+    noise = torch.rand(2, *recipe.input_shape, generator=torch.Generator().manual_seed(0))
+    for scale in (module for module in model.modules() if isinstance(module, Scale)):
+        noise = scale.mean + scale.std * (2 * noise - 1)
+    samples: list[Array] = []
+    if data:
+        # Folders list their classes one after another, so a sample is kept from all along the way.
+        rng, counter = np.random.RandomState(0), itertools.count(1)
+        for _, batch in read_batches([data], recipe, notes):
+            for row, seen in zip(batch, counter):
+                if (place := len(samples) if seen <= MAX_SAMPLES else rng.randint(seen)) < MAX_SAMPLES:
+                    samples[place : place + 1] = [to_input(row[None].copy(), "cpu").numpy()]
+        if not samples:
+            raise UsageError(" ".join([f"--data {data} holds no sample that can be read.", *notes.lines()]))
+
+    graph = io.BytesIO()
+    tracing = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that tracing is the older of torch's two exporters
+        torch.onnx.export(
+            model,
+            (noise,),
+            graph,  # type: ignore[arg-type]
+            input_names=["input"],
+            output_names=["logits"],
+            dynamic_axes={"input": {0: "batch"}, "logits": {0: "batch"}},
+            opset_version=_OPSET,
+            **tracing,  # type: ignore[arg-type]
+        )
+
+    def differences(x: Array, output: Array) -> dict[str, float]:
+        with torch.no_grad():
+            gaps = model(torch.from_numpy(x)).softmax(1) - torch.from_numpy(output).softmax(1)
+        return {"scores": float(gaps.abs().max())}
+
+    metadata = {"classes": json.dumps(classes), "recipe": recipe.to_json()}
+    # A table's unscaled numbers may be far outside the range of float16.
+    scaling = ("Sub", "Div", "IsNaN", "IsInf", "Where", "Greater", "Less") if recipe.kind == "table" else ()
+    return Exportable(graph.getvalue(), samples, noise.numpy(), differences, metadata, scaling)
+
+
+def spread(items: Sequence[T], most: int) -> Sequence[T]:
+    return items[:: -(-len(items) // most) or 1]

@@ -1,0 +1,74 @@
+"""A detector as ONNX, written by Ultralytics' exporter so that its commands and others' tools take the file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from gossipfl.errors import UsageError
+from gossipfl.tasks.data import pixels
+from gossipfl.tasks.data.files import list_files
+from gossipfl.tasks.data.notes import Notes
+from gossipfl.tasks.exportable import MAX_SAMPLES, Exportable, spread
+from gossipfl.tasks.yolo import find_yaml
+from gossipfl.tasks.yolo.data_yaml import read_data_yaml
+from gossipfl.tasks.yolo.detection_set import RESOLVED
+from gossipfl.tasks.yolo.detectors import open_detector
+from gossipfl.tasks.yolo.library import ultralytics
+from gossipfl.tasks.yolo.places import find_images
+from gossipfl.tasks.yolo.predict import read_image
+from gossipfl.weights.tensor_bytes import Array
+
+_MAX_PIXELS = 32 * 416 * 416  # of all samples together
+
+
+def exportable_detector(model_path: Path, data: Path | None, notes: Notes) -> Exportable:
+    detector = open_detector(model_path)
+    model, side = detector.model.eval(), detector.imgsz
+    file = Path(detector.as_stock().export(format="onnx", imgsz=side, simplify=False, device="cpu"))
+    if data:
+        samples = _samples(data, side, notes)
+    else:
+        try:
+            folder = model_path.parent.parent if model_path.suffix == ".pt" else model_path.parent
+            samples = _samples(folder / RESOLVED, side, Notes())
+        except UsageError:
+            samples = []  # the model has been copied away from its run, or the images have gone
+
+    def differences(x: Array, output: Array) -> dict[str, float]:
+        final_boxes = output.shape[-1] == 6  # a head that needs no NMS gives corners, score and class
+        if final_boxes != getattr(model, "end2end", False):
+            model.end2end = final_boxes
+        with torch.no_grad():
+            expected = model(torch.from_numpy(x))[0].numpy()
+        if final_boxes:  # boxes with nearly equal scores may swap places
+            return {"scores": float(np.abs(expected - output)[..., 4].max())}
+        gaps = np.abs(expected - output)
+        confident = expected[:, 4:].max(1, keepdims=True) >= 0.25
+        return {"scores": float(gaps[:, 4:].max()), "boxes": float((gaps[:, :4] * confident).max() / side)}
+
+    noise = np.random.RandomState(0).rand(1, 3, side, side).astype(np.float32)
+    return Exportable(file.read_bytes(), samples, noise, differences)
+
+
+def _samples(data: Path, side: int, notes: Notes) -> list[Array]:
+    if data_yaml := find_yaml(data):
+        about = read_data_yaml(data_yaml)
+        _, files = find_images(about, about.train, notes)
+    elif os.path.isdir(data):
+        files = [data / name for name in list_files(data, notes) if pixels.is_image_name(name)]
+    else:
+        files = [data]
+    fit = ultralytics.data.augment.LetterBox((side, side))
+    samples = []
+    for file in spread(files, min(max(_MAX_PIXELS // side**2, 8), MAX_SAMPLES)):
+        try:
+            samples.append(fit(image=read_image(file))[None, ..., ::-1].transpose(0, 3, 1, 2))
+        except pixels.UnreadableImage as error:
+            notes.add("Skipped unreadable images", f"{file} ({error})")
+    if not samples:
+        raise UsageError(" ".join([f"--data {data} holds no image that can be read.", *notes.lines()]))
+    return [np.ascontiguousarray(sample, np.float32) / 255 for sample in samples]
