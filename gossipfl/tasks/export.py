@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ import numpy as np
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.store.files import write_atomically
 from gossipfl.tasks.data.notes import Notes
-from gossipfl.tasks.exportable import Exportable, exportable_classifier, spread
+from gossipfl.tasks.exportable import Exportable, exportable_classifier, quietly, spread
 from gossipfl.tasks.yolo import holds_detector
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -89,14 +87,9 @@ def _at_precision(model: Exportable, precision: str) -> bytes:
     """Inputs and outputs stay float32, so one program runs all three."""
     graph = onnx.load_from_string(model.graph)
     metadata = {**{entry.key: entry.value for entry in graph.metadata_props}, **model.metadata}
-    logging.disable(logging.WARNING)  # the converters give advice through the root logger
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if precision != "float32":
-                graph = (_float16 if precision == "float16" else _int8)(graph, model)
-    finally:
-        logging.disable(logging.NOTSET)
+    if precision != "float32":
+        with quietly():
+            graph = (_float16 if precision == "float16" else _int8)(graph, model)
     onnx.helper.set_model_props(graph, metadata)
     return bytes(graph.SerializeToString())
 

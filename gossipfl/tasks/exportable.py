@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import io
 import itertools
 import json
+import os
+import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, Sequence, TypeVar
+from typing import Callable, Iterator, Sequence, TypeVar
 
 import numpy as np
 import torch
@@ -56,8 +59,7 @@ def exportable_classifier(model_path: Path, data: Path | None, notes: Notes) -> 
 
     graph = io.BytesIO()
     tracing = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that tracing is the older of torch's two exporters
+    with quietly():
         torch.onnx.export(
             model,
             (noise,),
@@ -78,6 +80,22 @@ def exportable_classifier(model_path: Path, data: Path | None, notes: Notes) -> 
     # A table's unscaled numbers may be far outside the range of float16.
     scaling = ("Sub", "Div", "IsNaN", "IsInf", "Where", "Greater", "Less") if recipe.kind == "table" else ()
     return Exportable(graph.getvalue(), samples, noise.numpy(), differences, metadata, scaling)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Exporters and converters print advice for their own developers, some of it from C++."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def spread(items: Sequence[T], most: int) -> Sequence[T]:

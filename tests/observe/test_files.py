@@ -33,3 +33,12 @@ def test_a_crash_dump_holds_the_error_the_state_and_the_stacks(tmp_path):
     dump = json.loads(path.read_text())
     assert (path.name, dump["error"], dump["peers"]) == ("crash-ab.json", ["RuntimeError: boom\n"], ["orin"])
     assert "test_a_crash_dump_holds" in "".join(line for stack in dump["threads"].values() for line in stack)
+
+
+def test_a_file_begun_with_fewer_columns_keeps_them(tmp_path):
+    path = tmp_path / "metrics.csv"
+    path.write_text(
+        "seconds,progress,samples_trained,peers,exchanges,bytes_sent,loss,val_loss,accuracy,macro_f1\n"
+    )
+    append_row(path, {"seconds": 1, "macro_f1": 0.5})
+    assert path.read_text().splitlines()[1] == "1,,,,,,,,,0.5"

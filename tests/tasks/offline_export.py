@@ -1,0 +1,101 @@
+"""`gossipfl export` for the built-in tasks. Each file is run here once more, beside torch."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from gossipfl.errors import GossipError, UsageError
+from gossipfl.store.model_file import ModelFile, dump_model
+from gossipfl.tasks.data import Column, Recipe, Scaling
+from gossipfl.tasks.models import build_model
+from tests.offline import command, outside
+
+ATTEMPTS = outside()
+
+from gossipfl.tasks import export  # noqa: E402
+
+CLASSES = ("a", "b", "c")
+RNG = np.random.default_rng(0)
+
+
+def saved(recipe, scaling=None):
+    torch.manual_seed(0)
+    model = build_model(recipe, len(CLASSES), scaling).eval()
+    tensors = {name: tensor.contiguous().numpy() for name, tensor in model.state_dict().items()}
+    Path("model.safetensors").write_bytes(dump_model(ModelFile(tensors, CLASSES, recipe.to_json())))
+    return model
+
+
+def picture_task():
+    os.mkdir("samples")
+    pixels = RNG.integers(0, 256, (10, 16, 16, 3), np.uint8)
+    for index, image in enumerate(pixels):
+        Image.fromarray(image).save(f"samples/{index}.png")
+    return saved(Recipe("images", "cnn", 16, 3)), pixels.transpose(0, 3, 1, 2).astype(np.float32) / 255
+
+
+def table_task():
+    """Its numbers are far too large for float16, and one is missing."""
+    rows = RNG.normal(1e6, 1e3, (200, 2)).astype(np.float32)
+    os.mkdir("samples")
+    np.savetxt("samples/rows.csv", rows, "%.2f", ",", header="x,y", comments="")
+    rows[0, 0] = np.nan
+    return saved(
+        Recipe("table", "mlp", columns=(Column("x"), Column("y"))), Scaling((1e6,) * 2, (1e3,) * 2)
+    ), rows
+
+
+@pytest.mark.parametrize("task", [picture_task, table_task])
+@pytest.mark.parametrize(
+    ("precision", "data", "slack", "most_bytes"),
+    [
+        ("float32", [], 1e-5, 4.2),
+        ("float16", [], 0.01, 2.4),
+        ("int8", [], 0.05, 1.7),
+        ("int8", ["--data", "samples"], 0.05, 1.7),
+    ],
+)
+def test_the_file_gives_torchs_output_for_any_batch(capsys, task, precision, data, slack, most_bytes):
+    model, x = task()
+    printed = command(capsys, "export", ".", "--precision", precision, "--output", "out/m.onnx", *data)
+    assert ("on noise" in printed.out) == (not data)
+    export.onnx.checker.check_model("out/m.onnx")
+    session = export.onnxruntime.InferenceSession("out/m.onnx", providers=["CPUExecutionProvider"])
+    expected = model(torch.from_numpy(x)).detach().numpy()
+    assert session.run(None, {"input": x})[0] == pytest.approx(expected, abs=slack)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(CLASSES)
+    assert os.path.getsize("out/m.onnx") < most_bytes * sum(weights.numel() for weights in model.parameters())
+
+
+def test_a_file_that_fails_the_check_is_not_written(capsys, monkeypatch):
+    picture_task()
+    run = export.onnxruntime.InferenceSession.run
+    monkeypatch.setattr(export.onnxruntime.InferenceSession, "run", lambda *given: [-run(*given)[0]])
+    with pytest.raises(GossipError, match="differs from torch's"):
+        command(capsys, "export", ".")
+    assert not Path("model.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("nowhere", "Cannot read the model nowhere"),
+        ("own.safetensors", "your own loop"),
+        (". --output model.safetensors", "end in .onnx"),
+        (". --data nowhere", "nowhere does not exist"),
+    ],
+)
+def test_bad_usage_names_its_cause(capsys, arguments, cause):
+    picture_task()
+    Path("own.safetensors").write_bytes(dump_model(ModelFile({"w": np.zeros(1, np.float32)})))
+    with pytest.raises(UsageError, match=cause):
+        command(capsys, "export", *arguments.split())
+
+
+def test_nothing_above_tried_the_network():
+    assert ATTEMPTS == []

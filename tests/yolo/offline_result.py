@@ -1,0 +1,105 @@
+"""What can be done with a fleet's detector. RUN is a node's state folder, and DATA the set that it trained on."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file
+
+from gossipfl.errors import UsageError
+from tests.offline import command, outside
+from tests.yolo.shapes import COLOURS, SIDE
+
+ATTEMPTS = outside()
+RUN, IMAGES = Path(os.environ["RUN"]), Path(os.environ["DATA"], "valid/images")
+SCORES = json.loads((RUN / "result.json").read_text())["metrics"]
+
+from gossipfl.tasks.yolo.library import cv2, ultralytics  # noqa: E402
+
+
+def test_best_pt_holds_the_fleets_weights_and_stock_commands_take_it(tmp_path):
+    best = shutil.copy(RUN / "weights/best.pt", tmp_path)
+    assert b"gossipfl." not in Path(best).read_bytes()  # it needs none of our classes
+    stock = ultralytics.YOLO(best)
+    state, expected = stock.model.state_dict(), load_file(RUN / "model.safetensors")
+    assert state.keys() == expected.keys()
+    assert all(np.array_equal(state[name].numpy(), array) for name, array in expected.items())
+    assert list(stock.names.values()) == list(COLOURS)
+
+    scored = stock.val(plots=False, project=str(tmp_path)).box  # it knows its data and its image size
+    assert (scored.map50, scored.map) == pytest.approx((SCORES["mAP50"], SCORES["mAP50-95"]), abs=0.02)
+    assert len(scored.ap50) == 3 and min(scored.ap50) > 0.6
+    assert Path(ultralytics.YOLO(best).export(format="onnx", simplify=False)).stat().st_size
+
+
+def test_predict_finds_each_square_and_draws_on_a_copy(capsys):
+    rows = json.loads(command(capsys, "predict", IMAGES, "--model", RUN, "--json", "--confidence", 0.05).out)
+    found = set()
+    for image in IMAGES.iterdir():
+        label, x, y, _, _ = map(float, (IMAGES.parent / f"labels/{image.stem}.txt").read_text().split())
+        best = next((row for row in rows["predictions"] if row["source"] == str(image)), None)
+        if best and best["label"] == list(COLOURS)[int(label)]:
+            left, top, right, bottom = best["box"]
+            assert left < x * SIDE < right and top < y * SIDE < bottom
+            drawn = np.asarray(Image.open(f"predictions/{image.stem}.jpg"), int)
+            assert np.abs(drawn - np.asarray(Image.open(image))).max() > 80
+            found.add(best["label"])
+    assert found == set(COLOURS)
+
+
+def test_predict_draws_on_every_frame_of_a_video_and_never_overwrites_its_input(capsys):
+    writer = cv2.VideoWriter("clip.mp4", cv2.VideoWriter_fourcc(*"mp4v"), 5, (SIDE, SIDE))
+    for index in range(4):
+        writer.write(cv2.imread(str(IMAGES / f"{index}.png")))
+    writer.release()
+    before = Path("clip.mp4").read_bytes()
+    printed = command(
+        capsys, "predict", RUN / "weights/best.pt", "clip.mp4", "--output", ".", "--confidence", 0.01
+    )
+    assert {line.split("\t")[0] for line in printed.out.splitlines()} == {
+        f"clip.mp4:{n}" for n in (1, 2, 3, 4)
+    }
+    assert Path("clip.mp4").read_bytes() == before and "clip-2.mp4" in printed.err
+    drawn = cv2.VideoCapture("clip-2.mp4")
+    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (4, 5)
+
+
+@pytest.mark.parametrize("name", ["broken.jpg", "broken.mp4"])
+def test_an_unreadable_file_is_an_error_if_named_and_a_note_in_a_folder(capsys, name):
+    os.mkdir("mixed")
+    shutil.copy(IMAGES / "0.png", "mixed")
+    Path("mixed", name).write_text("not a picture")
+    assert (
+        f"Skipped unreadable files: mixed/{name}" in command(capsys, "predict", "mixed", "--model", RUN).err
+    )
+    with pytest.raises(UsageError, match=f"Cannot read mixed/{name}"):
+        command(capsys, "predict", f"mixed/{name}", "--model", RUN)
+
+
+def test_each_precision_is_smaller_than_the_last_and_finds_the_same_objects(capsys):
+    def strongest(model):
+        boxes = (
+            ultralytics.YOLO(str(model), task="detect")
+            .predict(IMAGES / "1.png", conf=0.01, imgsz=SIDE)[0]
+            .boxes
+        )
+        return boxes.data[0].tolist()
+
+    *box, confidence, label = strongest(RUN / "weights/best.pt")
+    sizes = []
+    for precision, slack in [("float32", 0.001), ("float16", 0.02), ("int8", 0.2)]:
+        printed = command(capsys, "export", RUN, "--precision", precision, "--output", f"{precision}.onnx")
+        assert "on 32 samples" in printed.out
+        found = strongest(f"{precision}.onnx")
+        assert found[:4] == pytest.approx(box, abs=slack * SIDE)
+        assert found[4:] == pytest.approx([confidence, label], abs=slack)
+        sizes.append(os.path.getsize(f"{precision}.onnx"))
+    assert sizes[1] < 0.6 * sizes[0] and sizes[2] < 0.8 * sizes[1]
+
+
+def test_nothing_above_tried_the_network():
+    assert ATTEMPTS == []

@@ -1,0 +1,60 @@
+"""--yolo, and the schedule that follows the fleet."""
+
+from pathlib import Path
+
+import pytest
+
+from gossipfl.cli.flags import resolve
+from gossipfl.errors import UsageError
+from gossipfl.node.options import TaskOptions
+from gossipfl.tasks.yolo.schedule import Schedule
+from gossipfl.tasks.yolo.settings import complete, passed_through
+
+USUAL = Schedule(warmup_epochs=3, lrf=0.01, cos_lr=False, close_mosaic=10, nbs=64)
+
+
+def test_settings_read_alike_from_flags_a_variable_and_a_table(monkeypatch):
+    expected = {"freeze": [0, 1], "cos_lr": True, "optimizer": "SGD", "mosaic": 0.5}
+    flags = ("freeze=[0, 1]", "cos_lr=true", "optimizer=SGD mosaic=0.5")
+    assert passed_through(resolve(TaskOptions, {"yolo": flags})) == expected
+    Path("c.toml").write_text("[yolo]\nfreeze = [0, 1]\ncos_lr = true\noptimizer = 'SGD'\nmosaic = 0.5")
+    assert passed_through(resolve(TaskOptions, {"config": "c.toml"})) == expected
+    monkeypatch.setenv("GOSSIPFL_YOLO", "freeze=[0,1], cos_lr=True,optimizer=SGD,mosaic=.5")
+    assert passed_through(resolve(TaskOptions, {})) == expected
+
+
+def test_a_setting_is_never_run():
+    assert passed_through(TaskOptions(yolo=("cache=open('ran','w')",))) == {"cache": "open('ran','w')"}
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [("mosaic", "KEY=VALUE"), ("epochs=3", "use --epochs"), ("resume=true", "by itself")],
+)
+def test_a_setting_that_cannot_be_passed_says_what_to_do(setting, cause):
+    with pytest.raises(UsageError, match=cause):
+        passed_through(resolve(TaskOptions, {"yolo": (setting,)}))
+
+
+def test_the_optimizer_does_not_depend_on_how_long_a_node_thinks_the_run_is():
+    short, long = (complete({}, TaskOptions(epochs=epochs), classes=6) for epochs in (1, 1000))
+    assert (short["optimizer"], short["lr0"]) == (long["optimizer"], long["lr0"]) == ("AdamW", 0.001)
+    options = TaskOptions(lr=0.02, yolo=("optimizer=SGD",))
+    assert {"optimizer": "SGD", "lr0": 0.02}.items() <= complete(passed_through(options), options, 6).items()
+
+
+def test_warm_up_rate_and_mosaic_follow_the_fleets_progress():
+    start, warming, late, end = (USUAL.at(progress, 30, 4, 1) for progress in (0, 0.05, 0.67, 1))
+    assert (start.warmth, start.rate, start.batches_per_step, start.mosaic) == (0, 1, 1, True)
+    assert (warming.epoch, warming.warmth, warming.batches_per_step) == (1, 0.5, 8)
+    assert (late.epoch, late.mosaic, USUAL.at(0.66, 30, 4, 1).mosaic) == (20, False, True)
+    assert end.epoch == 29 and end.rate == pytest.approx(0.01 + 0.99 / 30)
+    assert USUAL.at(0, 0.5, 4, 1).warmth == 1
+
+
+@pytest.mark.parametrize("shares", [(1,), (0.5, 0.5), (0.75, 0.25), (0.25,) * 4])
+def test_more_devices_take_as_many_steps_each_as_one_would(shares):
+    samples = 6400
+    steps = {samples * share / (4 * USUAL.at(0.5, 30, 4, share).batches_per_step) for share in shares}
+    assert steps == {samples / 64}
