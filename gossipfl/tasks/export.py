@@ -13,7 +13,7 @@ import numpy as np
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.store.files import write_atomically
 from gossipfl.tasks.data.notes import Notes
-from gossipfl.tasks.exportable import Exportable, exportable_classifier, quietly, spread
+from gossipfl.tasks.exportable import Exportable, converting, exportable_classifier, spread
 from gossipfl.tasks.yolo import holds_detector
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -88,16 +88,32 @@ def _at_precision(model: Exportable, precision: str) -> bytes:
     graph = onnx.load_from_string(model.graph)
     metadata = {**{entry.key: entry.value for entry in graph.metadata_props}, **model.metadata}
     if precision != "float32":
-        with quietly():
-            graph = (_float16 if precision == "float16" else _int8)(graph, model)
+        with converting():
+            graph = _float16(graph) if precision == "float16" else _int8(graph, model)
+    if model.scaling:
+        _scale_input(graph, *model.scaling)
     onnx.helper.set_model_props(graph, metadata)
     return bytes(graph.SerializeToString())
 
 
-def _float16(graph: Any, model: Exportable) -> Any:
-    converter = onnxruntime.transformers.float16
-    blocked = [*converter.DEFAULT_OP_BLOCK_LIST, *model.exact_operators]
-    converted = converter.convert_float_to_float16(graph, keep_io_types=True, op_block_list=blocked)
+def _scale_input(model: Any, mean: Any, std: Any) -> None:
+    """Added last and in float32, as a table's own numbers may be far outside the range of float16."""
+    graph, node = model.graph, onnx.helper.make_node
+    for name, values in (("mean", mean), ("std", std), ("zero", np.zeros((), np.float32))):
+        graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    steps = [
+        node("Sub", ["input", "mean"], ["centred"]),
+        node("Div", ["centred", "std"], ["standard"]),
+        node("IsNaN", ["standard"], ["missing"]),
+        node("Where", ["missing", "zero", "standard"], [graph.input[0].name]),
+    ]
+    for step in reversed(steps):
+        graph.node.insert(0, step)
+    graph.input[0].name = "input"
+
+
+def _float16(graph: Any) -> Any:
+    converted = onnxruntime.transformers.float16.convert_float_to_float16(graph, keep_io_types=True)
     # It appends its casts, and the format wants each node after those that feed it.
     ordered = onnxruntime.quantization.onnx_model.ONNXModel(converted)
     ordered.topological_sort()
@@ -106,7 +122,8 @@ def _float16(graph: Any, model: Exportable) -> Any:
 
 def _int8(graph: Any, model: Exportable) -> Any:
     tools = onnxruntime.quantization
-    feeds = ({graph.graph.input[0].name: sample} for sample in model.samples)
+    mean, std = model.scaling or (0, 1)
+    feeds = ({graph.graph.input[0].name: np.nan_to_num((sample - mean) / std)} for sample in model.samples)
 
     class Samples(tools.CalibrationDataReader):  # type: ignore[misc,name-defined]
         def get_next(self) -> Any:

@@ -17,7 +17,7 @@ from typing import Callable, Iterator, Sequence, TypeVar
 import numpy as np
 import torch
 
-from gossipfl.errors import UsageError
+from gossipfl.errors import GossipError, UsageError
 from gossipfl.tasks.data.notes import Notes
 from gossipfl.tasks.data.unlabelled import read_batches
 from gossipfl.tasks.models import Scale, to_input
@@ -37,14 +37,16 @@ class Exportable:
     noise: Array  # an input that serves in their place for the check
     differences: Callable[[Array, Array], dict[str, float]]  # of an output from torch's, on a scale of 0 to 1
     metadata: dict[str, str] = field(default_factory=dict)
-    exact_operators: tuple[str, ...] = ()  # stay in float32
+    scaling: tuple[Array, Array] | None = None  # a table's means and deviations, which the graph still lacks
 
 
 def exportable_classifier(model_path: Path, data: Path | None, notes: Notes) -> Exportable:
     model, recipe, classes = load_classifier(model_path)
     model.eval()
     noise = torch.rand(2, *recipe.input_shape, generator=torch.Generator().manual_seed(0))
-    for scale in (module for module in model.modules() if isinstance(module, Scale)):
+    layers, scaling = model, None
+    if isinstance(model, torch.nn.Sequential) and isinstance(scale := model[0], Scale):
+        layers, scaling = model[1:], (scale.mean.numpy(), scale.std.numpy())
         noise = scale.mean + scale.std * (2 * noise - 1)
     samples: list[Array] = []
     if data:
@@ -57,16 +59,16 @@ def exportable_classifier(model_path: Path, data: Path | None, notes: Notes) -> 
         if not samples:
             raise UsageError(" ".join([f"--data {data} holds no sample that can be read.", *notes.lines()]))
 
-    graph = io.BytesIO()
+    graph, first = io.BytesIO(), "scaled" if scaling else "input"
     tracing = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
-    with quietly():
+    with converting():
         torch.onnx.export(
-            model,
+            layers,
             (noise,),
             graph,  # type: ignore[arg-type]
-            input_names=["input"],
+            input_names=[first],
             output_names=["logits"],
-            dynamic_axes={"input": {0: "batch"}, "logits": {0: "batch"}},
+            dynamic_axes={first: {0: "batch"}, "logits": {0: "batch"}},
             opset_version=_OPSET,
             **tracing,  # type: ignore[arg-type]
         )
@@ -77,14 +79,12 @@ def exportable_classifier(model_path: Path, data: Path | None, notes: Notes) -> 
         return {"scores": float(gaps.abs().max())}
 
     metadata = {"classes": json.dumps(classes), "recipe": recipe.to_json()}
-    # A table's unscaled numbers may be far outside the range of float16.
-    scaling = ("Sub", "Div", "IsNaN", "IsInf", "Where", "Greater", "Less") if recipe.kind == "table" else ()
     return Exportable(graph.getvalue(), samples, noise.numpy(), differences, metadata, scaling)
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Exporters and converters print advice for their own developers, some of it from C++."""
+def converting() -> Iterator[None]:
+    """Exporters print advice for their own developers, some of it from C++, and raise errors of any type."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:
@@ -92,6 +92,11 @@ def quietly() -> Iterator[None]:
             warnings.simplefilter("ignore")
             os.dup2(nowhere.fileno(), 2)
             yield
+    except Exception as error:
+        raise GossipError(
+            f"The model cannot be converted ({' '.join(str(error).split()):.200}). "
+            f"A newer torch than {torch.__version__}, or a newer onnxruntime, may manage it."
+        ) from None
     finally:
         sys.stderr.flush()
         os.dup2(saved, 2)

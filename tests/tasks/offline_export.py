@@ -41,26 +41,27 @@ def picture_task():
 
 def table_task():
     """Its numbers are far too large for float16, and one is missing."""
-    rows = RNG.normal(1e6, 1e3, (200, 2)).astype(np.float32)
+    rows = RNG.normal(1e6, 1e3, (200, 200)).astype(np.float32)
+    names = [f"x{index}" for index in range(200)]
     os.mkdir("samples")
-    np.savetxt("samples/rows.csv", rows, "%.2f", ",", header="x,y", comments="")
+    np.savetxt("samples/rows.csv", rows, "%.2f", ",", header=",".join(names), comments="")
     rows[0, 0] = np.nan
     return saved(
-        Recipe("table", "mlp", columns=(Column("x"), Column("y"))), Scaling((1e6,) * 2, (1e3,) * 2)
+        Recipe("table", "mlp", columns=tuple(map(Column, names))), Scaling((1e6,) * 200, (1e3,) * 200)
     ), rows
 
 
 @pytest.mark.parametrize("task", [picture_task, table_task])
 @pytest.mark.parametrize(
-    ("precision", "data", "slack", "most_bytes"),
+    ("precision", "data", "slack", "bytes_each"),
     [
-        ("float32", [], 1e-5, 4.2),
-        ("float16", [], 0.01, 2.4),
-        ("int8", [], 0.05, 1.7),
-        ("int8", ["--data", "samples"], 0.05, 1.7),
+        ("float32", [], 1e-5, 4),
+        ("float16", [], 0.01, 2),
+        ("int8", [], 0.05, 1),
+        ("int8", ["--data", "samples"], 0.05, 1),
     ],
 )
-def test_the_file_gives_torchs_output_for_any_batch(capsys, task, precision, data, slack, most_bytes):
+def test_the_file_gives_torchs_output_for_any_batch(capsys, task, precision, data, slack, bytes_each):
     model, x = task()
     printed = command(capsys, "export", ".", "--precision", precision, "--output", "out/m.onnx", *data)
     assert ("on noise" in printed.out) == (not data)
@@ -69,7 +70,8 @@ def test_the_file_gives_torchs_output_for_any_batch(capsys, task, precision, dat
     expected = model(torch.from_numpy(x)).detach().numpy()
     assert session.run(None, {"input": x})[0] == pytest.approx(expected, abs=slack)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(CLASSES)
-    assert os.path.getsize("out/m.onnx") < most_bytes * sum(weights.numel() for weights in model.parameters())
+    size = sum(weights.numel() for weights in model.parameters())
+    assert bytes_each * size < os.path.getsize("out/m.onnx") < bytes_each * size + 10_000
 
 
 def test_a_file_that_fails_the_check_is_not_written(capsys, monkeypatch):

@@ -113,7 +113,7 @@ def test_classes_that_yaml_would_take_for_other_things_stay_text(root):
         (f"{SPLITS}names: {{1: a, 2: b}}", "0 is missing"),
         (f"{SPLITS}names: [a, b\nnc: 2\n", "line 4 is not valid YAML"),
         (f"{SPLITS}{NAMES}kpt_shape: [17, 3]", "only boxes"),
-        (f"train: train\n{NAMES}", "no `val:` line"),
+        (f"train: train/images/0.png\n{NAMES}", "no `val:` line"),
         ("a: " + "[" * 100_000, "nested"),
         ("#" * 300_000, "over 256 KiB"),
     ],
