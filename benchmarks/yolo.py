@@ -7,8 +7,9 @@ processes to their results, so imports, the finish and validation count. Scores 
 \b
 single       plain Ultralytics on all images, once for each --seed
 unconnected  two plain processes with half the epochs each: the most that this machine gives two nodes
-fleet        two `gossipfl run` nodes, both with all images
+fleet        two `gossipfl run` nodes, both with all images; each divides its batches in two
 fleet-100    the same at 100 Mbit/s
+fleet-whole  unshaped, with nbs doubled so that batches stay whole: half the steps, at less cost
 steps        the step rate of one plain process, of two, and of gloo DDP unshaped and at 100 Mbit/s
 halves       plain Ultralytics on each half of the images, the two side by side
 halves-fleet two nodes with one of those halves each
@@ -39,10 +40,16 @@ from gossipfl.tasks.yolo.detection_set import open_detection_set
 from tests.nodes import GOSSIPFL, NodeProcess
 from tests.testbed import Lan
 
-PARTS = ("single", "unconnected", "fleet", "fleet-100", "steps", "halves", "halves-fleet")
+PARTS = ("single", "unconnected", "fleet", "fleet-100", "fleet-whole", "steps", "halves", "halves-fleet")
 SETTINGS = {
-    "optimizer": "AdamW", "lr0": 0.002, "warmup_epochs": 1, "warmup_bias_lr": 0.0, "mosaic": 0.0,
-    "cache": "ram", "val": False, "deterministic": False,
+    "optimizer": "AdamW",
+    "lr0": 0.002,
+    "warmup_epochs": 1,
+    "warmup_bias_lr": 0.0,
+    "mosaic": 0.0,
+    "cache": "ram",
+    "val": False,
+    "deterministic": False,
 }
 SCORES = ("mAP50", "mAP50-95", "val_loss")
 LONGEST_SECONDS = 6 * 3600
@@ -81,11 +88,13 @@ class Bench:
             crew.replies()
             return mean(crew.ask())
 
-    def fleet(self, label: str, sets: list[Path], mbit: float | None = None) -> Row:
+    def fleet(self, label: str, sets: list[Path], mbit: float | None = None, *, nbs: int = 0) -> Row:
         announce(label)
         setup, logs = self.setup, RESULTS / "logs" / f"yolo-{label.replace(' ', '-').replace('/', '')}"
         shutil.rmtree(logs, ignore_errors=True)  # or the nodes would resume the last run
-        passed = " ".join(f"{name}={value}" for name, value in {**SETTINGS, "nbs": setup.batch}.items())
+        passed = " ".join(
+            f"{name}={value}" for name, value in {**SETTINGS, "nbs": nbs or setup.batch}.items()
+        )
         options = {**asdict(setup), "yolo": passed, "device": "cpu", "wait_for": 2, "key": new_key().text}
         with Lan() as lan:
             hosts, began = [lan.add_host(mbit) for _ in sets], time.monotonic()
@@ -105,7 +114,7 @@ class Bench:
             raise click.ClickException(f"the nodes ended with different models; see {logs}")
         return {
             "seconds": seconds,
-            "steps_per_second": mean(_samples_per_second(node) for node in nodes) / setup.batch,
+            "batches_per_second": mean(_samples_per_second(node) for node in nodes) / setup.batch,
             **{name: results[0]["metrics"][name] for name in SCORES},
             **{name: sum(result[name] for result in results) for name in ("samples_trained", "bytes_sent")},
             "exchanges": results[0]["exchanges"],
@@ -151,7 +160,7 @@ def _measure(part: str, bench: Bench, seeds: list[int], side_by_side: bool, step
             "gloo DDP, 100 Mbit/s": (2, True, 100),
         }
         return {
-            label: {"steps_per_second": bench.step_rate(label, steps, size, ddp=ddp, mbit=mbit)}
+            label: {"batches_per_second": bench.step_rate(label, steps, size, ddp=ddp, mbit=mbit)}
             for label, (size, ddp, mbit) in cases.items()
         }
     if part == "halves":
@@ -160,6 +169,8 @@ def _measure(part: str, bench: Bench, seeds: list[int], side_by_side: bool, step
         }
     if part == "halves-fleet":
         return {"fleet of the halves": bench.fleet(part, bench.halves)}
+    if part == "fleet-whole":
+        return {"fleet, whole batches": bench.fleet(part, bench.whole, nbs=2 * bench.setup.batch)}
     label, mbit = ("fleet, 100 Mbit/s", 100) if part == "fleet-100" else ("fleet", None)
     return {label: bench.fleet(part, bench.whole, mbit)}
 
@@ -170,10 +181,10 @@ def _print(setup: Setup, rows: dict[str, Row]) -> None:
     single, unconnected = min(alone, default=None), rows.get("unconnected", {}).get("seconds")
 
     def cells(label: str, row: Row) -> list[str]:
-        compared = row["seconds"] if label in ("unconnected", "fleet", "fleet, 100 Mbit/s") else None
+        compared = row["seconds"] if label.partition(",")[0] in ("unconnected", "fleet") else None
         forms = {
             "seconds": ".0f",
-            "steps_per_second": ".3f",
+            "batches_per_second": ".3f",
             "mAP50": ".4f",
             "mAP50-95": ".4f",
             "val_loss": ".3f",
@@ -187,7 +198,7 @@ def _print(setup: Setup, rows: dict[str, Row]) -> None:
 
     print_table(
         f"{setup.model}, {setup.epochs} epochs, {setup.imgsz} px, batch {setup.batch}",
-        ["", "Seconds", "Speed-up", "Over unconnected", "Steps/s each", *SCORES, "Exchanges", "MB"],
+        ["", "Seconds", "Speed-up", "Over unconnected", "Batches/s each", *SCORES, "Exchanges", "MB"],
         [cells(label, row) for label, row in rows.items()],
     )
 

@@ -59,7 +59,7 @@ def main() -> None:
     channel.pause(
         {
             "ended": time.monotonic(),
-            "steps_per_second": (len(moments) - 1) / (moments[-1] - moments[0]),
+            "batches_per_second": (len(moments) - 1) / (moments[-1] - moments[0]),
             "mAP50": last["metrics/mAP50(B)"],
             "mAP50-95": last["metrics/mAP50-95(B)"],
             "val_loss": sum(value for key, value in last.items() if key.startswith("val/")),

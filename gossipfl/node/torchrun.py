@@ -1,4 +1,4 @@
-"""What torchrun's variables mean to a node. No process group is made, and MASTER_PORT stays torchrun's own."""
+"""What torchrun's variables mean to a node. No process group is made, and MASTER_PORT is not used."""
 
 from __future__ import annotations
 

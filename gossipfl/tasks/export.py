@@ -72,9 +72,7 @@ def export(model_path: Path, output: Path | None, precision: str, data: Path | N
             f"As {precision}, some outputs are far from torch's. Score the file before you rely on it."
         )
     if precision == "int8" and not model.samples:
-        warned.append(
-            "With no --data to calibrate on, int8 scales are found at run time, which few devices can."
-        )
+        warned.append("With no --data to calibrate on, this int8 file suits onnxruntime on a CPU only.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, graph)
@@ -99,6 +97,10 @@ def _at_precision(model: Exportable, precision: str) -> bytes:
 def _scale_input(model: Any, mean: Any, std: Any) -> None:
     """Added last and in float32, as a table's own numbers may be far outside the range of float16."""
     graph, node = model.graph, onnx.helper.make_node
+    for layer in graph.node:  # an old torch calls one of its own values "input"
+        for names in (layer.input, layer.output):
+            names[:] = ["hidden" if name == "input" else name for name in names]
+    del graph.value_info[:]
     for name, values in (("mean", mean), ("std", std), ("zero", np.zeros((), np.float32))):
         graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     steps = [

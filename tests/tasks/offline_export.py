@@ -71,7 +71,7 @@ def test_the_file_gives_torchs_output_for_any_batch(capsys, task, precision, dat
     assert session.run(None, {"input": x})[0] == pytest.approx(expected, abs=slack)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(CLASSES)
     size = sum(weights.numel() for weights in model.parameters())
-    assert bytes_each * size < os.path.getsize("out/m.onnx") < bytes_each * size + 10_000
+    assert bytes_each * size < os.path.getsize("out/m.onnx") < bytes_each * size + 15_000
 
 
 def test_a_file_that_fails_the_check_is_not_written(capsys, monkeypatch):

@@ -23,7 +23,7 @@ ATTEMPTS = outside()
 from gossipfl.tasks.yolo.average import AveragedAdapter  # noqa: E402
 from gossipfl.tasks.yolo.detectors import Detector, open_detector  # noqa: E402
 from gossipfl.tasks.yolo.library import ultralytics  # noqa: E402
-from gossipfl.tasks.yolo.loop import DetectionLoop  # noqa: E402
+from gossipfl.tasks.yolo.loop import DetectionLoop, _pieces  # noqa: E402
 
 STATE = Path("runs/default")
 
@@ -100,6 +100,15 @@ def test_a_merge_survives_a_step_at_rate_0_and_a_replaced_model_replaces_the_ave
     adapter.load(before)
     adapter.take_average()
     assert adapter.tensors()[name] == pytest.approx(before[name], abs=1e-6)
+
+
+def test_each_piece_of_a_batch_keeps_the_boxes_of_its_images():
+    owners = torch.tensor([0.0, 0, 2, 3, 4, 4])
+    batch = {"img": torch.arange(5.0), "batch_idx": owners, "cls": owners[:, None], "bboxes": owners[:, None]}
+    pieces = list(_pieces(batch, 3))
+    assert [piece["img"].tolist() for piece in pieces] == [[0, 1], [2, 3, 4]]
+    assert torch.equal(torch.cat([piece["img"][piece["batch_idx"].long()] for piece in pieces]), owners)
+    assert torch.equal(torch.cat([piece["cls"][:, 0] for piece in pieces]), owners)
 
 
 @pytest.mark.parametrize(

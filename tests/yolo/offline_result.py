@@ -1,4 +1,4 @@
-"""What can be done with a fleet's detector. RUN is a node's state folder, and DATA the set that it trained on."""
+"""What can be done with a fleet's detector. RUN is a node's state folder, and DATA its data set."""
 
 import json
 import os

@@ -18,7 +18,8 @@ from tests.yolo.shapes import COLOURS, write_set
 WHOLE = Share(None, Split(), 0)
 SPLITS = "train: train/images\nval: valid/images\n"
 NAMES = "names: [red, green, blue]\n"
-ROBOFLOW = f"train: ../train/images\nval: ../valid/images\ntest: ../test/images\n\nnc: 3\n{NAMES}\nroboflow:\n  version: 2\n"
+ROBOFLOW = f"train: ../train/images\nval: ../valid/images\ntest: ../test/images\n\nnc: 3\n{NAMES}"
+ROBOFLOW += "\nroboflow:\n  version: 2\n"
 
 
 @pytest.fixture

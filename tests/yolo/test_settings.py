@@ -58,3 +58,13 @@ def test_more_devices_take_as_many_steps_each_as_one_would(shares):
     samples = 6400
     steps = {samples * share / (4 * USUAL.at(0.5, 30, 4, share).batches_per_step) for share in shares}
     assert steps == {samples / 64}
+
+
+def test_a_batch_larger_than_a_nodes_share_of_a_step_is_divided_but_not_into_crumbs():
+    moments = [USUAL.at(0.5, 30, 64, share) for share in (1, 0.5, 0.25, 0.001)]
+    assert [(each.batches_per_step, each.steps_per_batch) for each in moments] == [
+        (1, 1),
+        (1, 2),
+        (1, 4),
+        (1, 16),
+    ]

@@ -18,7 +18,7 @@ from gossipfl.tasks.data.split import Shard, Share, Split
 from gossipfl.tasks.data.table import Table
 from gossipfl.tasks.data.table_files import is_table_name, read_table_files
 
-_KINDS = "a data.yaml, a folder with one folder of images per class, a folder of IDX files, or a CSV file or folder"
+_KINDS = "a data.yaml, a folder with one folder of images per class, IDX files, or a CSV file or folder"
 
 
 def open_source(

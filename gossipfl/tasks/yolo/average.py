@@ -1,4 +1,4 @@
-"""The model as a node sees it, with the moving average of its weights that Ultralytics validates and saves."""
+"""The model as a node sees it, with the moving average of its weights that Ultralytics validates."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gossipfl.weights.tensor_bytes import Tensors
 
 
 class AveragedAdapter(TorchAdapter):
-    """The average follows pulls as it follows steps. When the model is replaced, it starts anew from there."""
+    """The average follows pulls as it follows steps. When the model is replaced, it starts anew."""
 
     def __init__(self, model: Any, optimizer: Any, ema: Any) -> None:
         super().__init__(model, optimizer)

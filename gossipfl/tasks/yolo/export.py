@@ -1,4 +1,4 @@
-"""A detector as ONNX, written by Ultralytics' exporter so that its commands and others' tools take the file."""
+"""A detector as ONNX, written by Ultralytics' exporter so that tools made for YOLO take the file."""
 
 from __future__ import annotations
 

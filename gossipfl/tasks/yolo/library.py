@@ -1,4 +1,4 @@
-"""Ultralytics, imported so that it stays off the network, prints nothing and leaves the user's settings alone.
+"""Ultralytics, imported so that it stays off the network, prints nothing and has settings of its own.
 
 It reads its switches once, as it is imported. So no other module imports it directly.
 """

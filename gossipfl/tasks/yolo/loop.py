@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import time
 from typing import Any
 
@@ -45,12 +46,13 @@ class DetectionLoop:
                 session.log.info("evaluated", progress=session.progress, **scores, peers=len(session.peers))
                 due_samples = session.trainer.samples + one_pass
                 due_time = now + (time.monotonic() - now) / _EVALUATION_SHARE
-            self._follow(self._schedule.at(session.progress, session.epochs, trainer.batch_size, share))
-            batch = next(source)
-            samples = len(batch["img"])
-            yield batch
-            session.trainer.step(samples)
-            losses.append(trainer.loss.detach() / samples)
+            moment = self._schedule.at(session.progress, session.epochs, trainer.batch_size, share)
+            self._follow(moment)
+            for batch in _pieces(next(source), math.ceil(trainer.batch_size / moment.steps_per_batch)):
+                samples = len(batch["img"])
+                yield batch
+                session.trainer.step(samples)
+                losses.append(trainer.loss.detach() / samples)
             if now - reported >= _REPORT_SECONDS or session.done:
                 self.metrics = {**self.metrics, "loss": float(torch.stack(losses).float().mean())}
                 session.record({"loss": self.metrics["loss"]})
@@ -99,3 +101,18 @@ class DetectionLoop:
         else:
             loader.dataset.transforms, self._open_transforms = self._open_transforms, None
         loader.reset()
+
+
+def _pieces(batch: dict[str, Any], most: int) -> Batches:
+    """The batch in even parts of at most so many images, each with its boxes."""
+    images, owners = len(batch["img"]), batch["batch_idx"]
+    count = math.ceil(images / most)
+    for index in range(count):
+        start, end = images * index // count, images * (index + 1) // count
+        ours = (start <= owners) & (owners < end)
+        boxes = {
+            "cls": batch["cls"][ours],
+            "bboxes": batch["bboxes"][ours],
+            "batch_idx": owners[ours] - start,
+        }
+        yield {"img": batch["img"][start:end], **boxes}

@@ -1,4 +1,4 @@
-"""What defines a detector, apart from its weights and classes. The JSON form is stored in model files for good."""
+"""What defines a detector, apart from its weights and classes. Model files hold the JSON form for good."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class DetectorRecipe:
 
 
 def checked(model_yaml: dict[str, Any]) -> dict[str, Any]:
-    """The architecture alone. Ultralytics evaluates some of this text, so only plain layers are let through."""
+    """The architecture alone. Ultralytics evaluates some of this text, so only plain layers may pass."""
     try:
         layers = [str(name) for _, _, name, _ in (*model_yaml["backbone"], *model_yaml["head"])]
     except (KeyError, TypeError, ValueError):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+_MIN_PIECE = 4  # images; with fewer, BatchNorm is too noisy and a step too costly
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -13,6 +15,7 @@ class Moment:
     rate: float  # the learning rate over its peak, once warm
     mosaic: bool
     batches_per_step: int
+    steps_per_batch: int  # at least one of these two is 1
 
 
 @dataclass(frozen=True)
@@ -28,19 +31,21 @@ class Schedule:
     def at(self, progress: float, epochs: float, batch: int, share: float) -> Moment:
         """`share` is this node's part of the fleet's speed.
 
-        The nodes together gather `nbs` samples for a step, so each steps as often in a run as one alone would.
+        Together the nodes gather `nbs` samples for a step, so each takes as many steps as one alone would.
         """
         position = progress * epochs
         epoch = min(math.floor(position), math.ceil(epochs) - 1)
         warmup = min(self.warmup_epochs, epochs - 1)
         warmth = min(position / warmup, 1.0) if warmup > 0 else 1.0
         left = (1 + math.cos(math.pi * epoch / epochs)) / 2 if self.cos_lr else 1 - epoch / epochs
+        ours = max(self.nbs, batch) * share / batch  # of a step's samples, in batches
         return Moment(
             epoch=epoch,
             warmth=warmth,
             rate=between(self.lrf, 1, left),
             mosaic=epoch < epochs - self.close_mosaic,
-            batches_per_step=max(round(between(1, self.nbs * share / batch, warmth)), 1),
+            batches_per_step=max(round(between(1, ours, warmth)), 1),
+            steps_per_batch=max(min(round(1 / ours), batch // _MIN_PIECE), 1),
         )
 
 

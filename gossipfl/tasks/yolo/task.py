@@ -119,7 +119,8 @@ def _checked(given: dict[str, Any]) -> Any:
     for name in given:
         if name not in known:
             raise UsageError(
-                f'Ultralytics {ultralytics.__version__} has no setting "{name}".{spelling.suggestion(name, known)}'
+                f'Ultralytics {ultralytics.__version__} has no setting "{name}".'
+                + spelling.suggestion(name, known)
             )
     try:
         found = ultralytics.cfg.get_cfg(overrides=dict(given))
