@@ -71,7 +71,9 @@ def resolve(kind: type[Options], given: Mapping[str, Any], *, flags: bool = Fals
             else:
                 found[name] = _read(definition.read, origin, value)
     options = kind(**found)
-    return under_torchrun(options, found) if isinstance(options, NodeOptions) else options
+    if isinstance(options, NodeOptions):
+        return under_torchrun(options, found)  # type: ignore[return-value]
+    return options
 
 
 def fleet_key(options: NodeOptions, *, make: bool) -> tuple[keys.Key, bool]:

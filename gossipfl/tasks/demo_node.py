@@ -24,7 +24,7 @@ from gossipfl.tasks.data import Shard, Split, agree, open_source
 from gossipfl.tasks.demo import NODES
 from gossipfl.tasks.loop import Loop, default_optimizer
 from gossipfl.tasks.models import build_model
-from gossipfl.tasks.run import Watcher, run
+from gossipfl.tasks.run import Scored, Watcher, run
 
 _STEP_SECONDS = 0.02
 _REPORT_SECONDS = 0.25
@@ -63,7 +63,7 @@ def train_alone(folder: Path, index: int) -> tuple[tuple[str, ...], float]:
 class _Reporter(Watcher):
     _session: Any = None
 
-    def training(self, session: Session, loop: Loop) -> None:
+    def training(self, session: Session, loop: Scored) -> None:
         if self._session:
             return  # a newcomer has sent this node back to training
         self._session = session

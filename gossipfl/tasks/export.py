@@ -64,7 +64,7 @@ def export(model_path: Path, output: Path | None, precision: str, data: Path | N
     worst, warned = np.max(list(differences.values())), notes.lines()
     if not worst <= (_EXACT if precision == "float32" else 1):
         raise GossipError(
-            f"As {precision}, the model's output differs from torch's by {worst:.3g}, so {path} is not written. "
+            f"As {precision}, the model's output differs from torch's by {worst:.3g}, so nothing is written. "
             + ("Try another release of torch or onnxruntime." if precision == "float32" else "Try float32.")
         )
     if worst > _FAR:

@@ -24,6 +24,8 @@ from gossipfl.tasks.yolo import find_yaml
 class Scored(Protocol):
     metrics: dict[str, float]  # the latest loss and scores
 
+    def evaluate(self) -> dict[str, float]: ...
+
 
 class Watcher:
     """Told what a run is doing. Subclasses show it."""

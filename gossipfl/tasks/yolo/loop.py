@@ -87,7 +87,7 @@ class DetectionLoop:
         if moment.epoch != self._epoch:
             self._epoch = moment.epoch
             self._session.log.debug("epoch", **dataclasses.asdict(moment))
-        criterion = getattr(trainer.model, "criterion", None)
+        criterion: Any = getattr(trainer.model, "criterion", None)
         if hasattr(criterion, "update"):  # a model with two heads shifts its loss from one to the other
             criterion.updates = moment.epoch - 1
             criterion.update()
