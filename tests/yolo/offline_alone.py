@@ -24,6 +24,7 @@ from gossipfl.tasks.yolo.average import AveragedAdapter  # noqa: E402
 from gossipfl.tasks.yolo.detectors import Detector, open_detector  # noqa: E402
 from gossipfl.tasks.yolo.library import ultralytics  # noqa: E402
 from gossipfl.tasks.yolo.loop import DetectionLoop, _pieces  # noqa: E402
+from gossipfl.tasks.yolo.trainer import FleetTrainer  # noqa: E402
 
 STATE = Path("runs/default")
 
@@ -84,6 +85,24 @@ def test_runs_with_one_seed_start_alike_and_are_shown_different_batches(run, mon
     assert torch.equal(seen[0][0], seen[1][0]) and seen[0][1] != seen[1][1]
 
 
+def test_mosaic_ends_for_the_last_epochs_and_workers_follow(run, monkeypatch):
+    """Only a mosaic has more than one box in an image. On a CPU, Ultralytics would use no workers."""
+    boxes, prepare, make_loader = [], FleetTrainer.preprocess_batch, FleetTrainer.get_dataloader
+
+    def counting(trainer, batch):
+        boxes.append(int(batch["batch_idx"].long().bincount(minlength=1).max()))
+        return prepare(trainer, batch)
+
+    def with_a_worker(trainer, path, batch_size, rank, mode):
+        trainer.args.workers = int(mode == "train")
+        return make_loader(trainer, path, batch_size, rank, mode)
+
+    monkeypatch.setattr(FleetTrainer, "preprocess_batch", counting)
+    monkeypatch.setattr(FleetTrainer, "get_dataloader", with_a_worker)
+    run("--epochs", 8, "--yolo", "close_mosaic=3,val=false")
+    assert len(boxes) == 16 and max(boxes[:10]) > 1 and max(boxes[10:]) == 1
+
+
 def test_a_merge_survives_a_step_at_rate_0_and_a_replaced_model_replaces_the_average():
     model = small_model()
     optimizer, ema = torch.optim.SGD(model.parameters(), 0), ultralytics.utils.torch_utils.ModelEMA(model)
@@ -97,9 +116,12 @@ def test_a_merge_survives_a_step_at_rate_0_and_a_replaced_model_replaces_the_ave
 
     ema.updates = 10**5
     ema.ema.state_dict()[name].fill_(np.nan)
+    model(torch.full((2, 3, 64, 64), np.nan))
+    next(model.parameters()).grad = torch.full(before[name].shape, np.nan)
     adapter.load(before)
+    optimizer.step()
     adapter.take_average()
-    assert adapter.tensors()[name] == pytest.approx(before[name], abs=1e-6)
+    assert all(np.array_equal(array, before[key]) for key, array in adapter.tensors().items())
 
 
 def test_each_piece_of_a_batch_keeps_the_boxes_of_its_images():

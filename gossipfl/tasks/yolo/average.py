@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from gossipfl.adapters.torch_module import TorchAdapter
 from gossipfl.weights.tensor_bytes import Tensors
+
+_ROUNDING = 1e-4
 
 
 class AveragedAdapter(TorchAdapter):
@@ -17,6 +21,7 @@ class AveragedAdapter(TorchAdapter):
 
     def load(self, tensors: Tensors) -> None:
         super().load(tensors)
+        self._plain_model.zero_grad()  # those gathered for the next step may be the NaN that was rolled back
         self._ema.ema.load_state_dict(self._plain_model.state_dict())
         self._ema.updates = 0
 
@@ -24,6 +29,10 @@ class AveragedAdapter(TorchAdapter):
         """Makes the average the live model, so that the finish mixes the nodes' averages."""
         self._ema.update(self._plain_model)  # takes in the pulls since the last step
         smooth = self._ema.ema.state_dict()
-        floats = {name: tensor for name, tensor in smooth.items() if tensor.is_floating_point()}
-        self._plain_model.load_state_dict(floats, strict=False)
+        for name, tensor in self._plain_model.state_dict().items():
+            # What is frozen must stay the same to the bit, and its average is off by rounding.
+            if tensor.is_floating_point() and not torch.allclose(
+                tensor, smooth[name], rtol=_ROUNDING, atol=0
+            ):
+                tensor.copy_(smooth[name])
         self._ema.updates = 0

@@ -99,6 +99,8 @@ def _names(table: dict[str, Any]) -> tuple[str, ...]:
         names = [names[index] for index in ids]
     if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
         raise ValueError("`names:` must list the classes, as in names: [helmet, vest]")
+    if "" in names:
+        raise ValueError(f"class {names.index('')} has no name")
     if len(names) > MAX_CLASSES:
         raise ValueError(f"it has over {MAX_CLASSES:,} classes")
     if count is not None and int(float(count)) != len(names):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 import time
@@ -28,7 +27,6 @@ class DetectionLoop:
         self._schedule = Schedule(*(getattr(settings, field.name) for field in dataclasses.fields(Schedule)))
         self._late = session.progress > 0.01
         self._epoch = -1
-        self._open_transforms: Any = None  # kept while mosaic is off
 
     def train(self, source: Batches) -> Batches:
         """Until the fleet's budget is spent. A batch has been trained on when the next is asked for."""
@@ -82,8 +80,7 @@ class DetectionLoop:
             group["lr"] = settled * between(cold, group["initial_lr"] * moment.rate, moment.warmth)
             if "momentum" in group:
                 group["momentum"] = between(args.warmup_momentum, args.momentum, moment.warmth)
-        if moment.mosaic != (self._open_transforms is None):
-            self._switch_mosaic()
+        trainer.train_loader.use_mosaic(moment.mosaic, args)
         if moment.epoch != self._epoch:
             self._epoch = moment.epoch
             self._session.log.debug("epoch", **dataclasses.asdict(moment))
@@ -91,16 +88,6 @@ class DetectionLoop:
         if hasattr(criterion, "update"):  # a model with two heads shifts its loss from one to the other
             criterion.updates = moment.epoch - 1
             criterion.update()
-
-    def _switch_mosaic(self) -> None:
-        """It comes back if a new node's data puts the end of the run off."""
-        loader = self._trainer.train_loader
-        if self._open_transforms is None:
-            self._open_transforms = loader.dataset.transforms
-            loader.dataset.close_mosaic(copy.copy(self._trainer.args))
-        else:
-            loader.dataset.transforms, self._open_transforms = self._open_transforms, None
-        loader.reset()
 
 
 def _pieces(batch: dict[str, Any], most: int) -> Batches:

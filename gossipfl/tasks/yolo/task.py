@@ -67,8 +67,14 @@ class DetectionTask:
                     "Out of memory. Lower --batch or add --yolo workers=0, and the run resumes where it was; "
                     "or start anew with a lower --imgsz or a smaller --model."
                 ) from None
-            raise (GossipError if session.trainer.samples else UsageError)(
-                f"Ultralytics stopped with {type(error).__name__}: {reason.rstrip('.')}. "
+            if isinstance(error, OSError):
+                raise GossipError(
+                    f"A file failed during training: {reason}. Mend that and run again."
+                ) from error
+            if session.trainer.samples:
+                raise
+            raise UsageError(
+                f"Ultralytics cannot start ({type(error).__name__}: {reason.rstrip('.')}). "
                 "Check --model and --yolo; --log-level debug shows where."
             ) from error
         raise GossipError(f"Ultralytics {ultralytics.__version__} ended the run before the fleet did.")

@@ -94,6 +94,7 @@ class _Pictures(ultralytics.data.dataset.YOLODataset):  # type: ignore[misc]
 class _FedLoader:
     def __init__(self, loader: Any, feed: Callable[[Batches], Batches]) -> None:
         self._loader, self._feed = loader, feed
+        self._with_mosaic = loader.dataset.transforms
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -104,9 +105,16 @@ class _FedLoader:
     def __iter__(self) -> Batches:
         return self._feed(self._endless())
 
-    def reset(self) -> None:
-        """Drops the batches that workers have made ahead."""
-        self._loader.reset()
+    def use_mosaic(self, wanted: bool, settings: Any) -> None:
+        """It comes back if a new node's data puts the end of the run off."""
+        images = self._loader.dataset
+        if wanted == (images.transforms is self._with_mosaic):
+            return
+        if wanted:
+            images.transforms = self._with_mosaic
+        else:
+            images.close_mosaic(copy.copy(settings))
+        self._loader.reset()  # workers hold their own copies, and batches that they made ahead
         self._pass = iter(self._loader)
 
     def _endless(self) -> Batches:
