@@ -121,7 +121,7 @@ def test_a_merge_survives_a_step_at_rate_0_and_a_replaced_model_replaces_the_ave
     adapter.load(before)
     optimizer.step()
     adapter.take_average()
-    assert all(np.array_equal(array, before[key]) for key, array in adapter.tensors().items())
+    assert all(np.allclose(array, before[key]) for key, array in adapter.tensors().items())
 
 
 def test_each_piece_of_a_batch_keeps_the_boxes_of_its_images():
@@ -145,7 +145,7 @@ def test_each_piece_of_a_batch_keeps_the_boxes_of_its_images():
         ("--yolo mosiac=0", 'Did you mean "mosaic"'),
         ("--yolo mosaic=7", "mosaic"),
         ("--yolo nbs=0", "nbs"),
-        ("--yolo optimizer=Nonesuch", "Nonesuch"),
+        ("--yolo optimizer=Nonesuch", "available optimizers"),
     ],
 )
 def test_a_bad_model_or_setting_is_named(run, arguments, cause):

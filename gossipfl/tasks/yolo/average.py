@@ -9,8 +9,6 @@ import torch
 from gossipfl.adapters.torch_module import TorchAdapter
 from gossipfl.weights.tensor_bytes import Tensors
 
-_ROUNDING = 1e-4
-
 
 class AveragedAdapter(TorchAdapter):
     """The average follows pulls as it follows steps. When the model is replaced, it starts anew."""
@@ -29,10 +27,10 @@ class AveragedAdapter(TorchAdapter):
         """Makes the average the live model, so that the finish mixes the nodes' averages."""
         self._ema.update(self._plain_model)  # takes in the pulls since the last step
         smooth = self._ema.ema.state_dict()
-        for name, tensor in self._plain_model.state_dict().items():
+        for name, tensor in self._plain_model.state_dict(keep_vars=True).items():
+            layer = self._plain_model.get_submodule(name.rpartition(".")[0])
             # What is frozen must stay the same to the bit, and its average is off by rounding.
-            if tensor.is_floating_point() and not torch.allclose(
-                tensor, smooth[name], rtol=_ROUNDING, atol=0
-            ):
-                tensor.copy_(smooth[name])
+            trained = tensor.requires_grad if isinstance(tensor, torch.nn.Parameter) else layer.training
+            if trained and tensor.is_floating_point():
+                tensor.data.copy_(smooth[name])
         self._ema.updates = 0

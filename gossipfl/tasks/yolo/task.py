@@ -77,6 +77,9 @@ class DetectionTask:
                 f"Ultralytics cannot start ({type(error).__name__}: {reason.rstrip('.')}). "
                 "Check --model and --yolo; --log-level debug shows where."
             ) from error
+        finally:
+            # The workers' batches. With torch 1.11, each that is still listed at exit prints an error.
+            torch.multiprocessing.reductions.shared_cache.clear()
         raise GossipError(f"Ultralytics {ultralytics.__version__} ended the run before the fleet did.")
 
     def _feed(self, source: Batches) -> Batches:
