@@ -37,7 +37,7 @@ from benchmarks.workers.yolo_ultralytics import UNTIMED_STEPS, YoloJob
 from gossipfl.store.keys import new_key
 from gossipfl.tasks.data.split import Shard, Share, Split
 from gossipfl.tasks.yolo.detection_set import open_detection_set
-from tests.nodes import GOSSIPFL, NodeProcess
+from tests.nodes import GOSSIPFL, NodeProcess, wait_until
 from tests.testbed import Lan
 
 PARTS = ("single", "unconnected", "fleet", "fleet-100", "fleet-whole", "steps", "halves", "halves-fleet")
@@ -107,8 +107,7 @@ class Bench:
                 )
                 for core, host, data in zip(sorted(os.sched_getaffinity(0)), hosts, sets)
             ]
-            for node in nodes:
-                node.process.wait(LONGEST_SECONDS)
+            wait_until(lambda: _ended(nodes), f"the nodes; see {logs}", LONGEST_SECONDS)
             seconds, results = time.monotonic() - began, [node.result() for node in nodes]
         if len({result["model_sha256"] for result in results}) != 1:
             raise click.ClickException(f"the nodes ended with different models; see {logs}")
@@ -132,6 +131,13 @@ class Bench:
         found = open_detection_set(copy / given.name, Share(shard, Split(), 0))
         found.write(copy / "lists/data.yaml")
         return copy / "lists/data.yaml"
+
+
+def _ended(nodes: list[NodeProcess]) -> bool:
+    codes = [node.process.poll() for node in nodes]
+    if any(codes):
+        raise click.ClickException(f"a node failed; see {nodes[0].state.parents[2]}")
+    return None not in codes
 
 
 def _samples_per_second(node: NodeProcess) -> float:

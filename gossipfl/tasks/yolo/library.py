@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 import os
 import re
-import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -20,7 +19,7 @@ from gossipfl.tasks.yolo import INSTALL
 __all__ = ["MAY_DOWNLOAD", "SCRATCH", "cv2", "send_warnings_to", "ultralytics"]
 
 MAY_DOWNLOAD = os.environ.get("YOLO_OFFLINE", "").lower() not in ("1", "true")
-_scratch = tempfile.TemporaryDirectory(prefix="gossipfl-")
+_scratch = tempfile.TemporaryDirectory(prefix="gossipfl-yolo-")
 SCRATCH = Path(_scratch.name)  # goes with the process
 
 for _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ULTRALYTICS_API_KEY"):
@@ -57,9 +56,7 @@ _utils = ultralytics.utils
 # Its switches are for analytics, and for every experiment tracker that happens to be installed.
 _utils.SETTINGS.update({name: False for name, value in _utils.SETTINGS.items() if value is True})
 for _name in ("Arial.ttf", "Arial.Unicode.ttf"):  # or it fetches them, offline or not
-    shutil.copyfile(
-        Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), _utils.USER_CONFIG_DIR / _name
-    )
+    (_utils.USER_CONFIG_DIR / _name).symlink_to(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
 _utils.LOGGER.handlers = [logging.NullHandler()]
 
 
