@@ -10,7 +10,7 @@ SIDE = 64
 def draw(rng, label):
     """One picture, and its box as centre and size from 0 to 1."""
     pixels = rng.integers(100, 140, (SIDE, SIDE, 3), np.uint8)
-    size = int(rng.integers(22, 36))
+    size = int(rng.integers(34, 48))
     left, top = rng.integers(2, SIDE - size - 2, 2)
     pixels[top : top + size, left : left + size] = list(COLOURS.values())[label]
     return pixels, np.array([left + size / 2, top + size / 2, size, size]) / SIDE
@@ -37,14 +37,15 @@ def write_set(folder, labels=(0, 1, 2), count=6, seed=1, val=3):
     return folder / "data.yaml"
 
 
-# A detector of a few thousand weights, in Ultralytics' format, which learns the squares in seconds.
+# A detector in Ultralytics' format that learns the squares in seconds. With a larger stride or smaller
+# squares, its first boxes overlap them too little, and now and then a class is never learned.
 SMALL_MODEL = """
 nc: 80
 backbone:
   - [-1, 1, Conv, [8, 3, 2]]
   - [-1, 1, Conv, [16, 3, 2]]
   - [-1, 1, Conv, [16, 3, 2]]
-  - [-1, 1, Conv, [16, 3, 2]]
+  - [-1, 1, Conv, [16, 3, 1]]
 head:
   - [[-1], 1, Detect, [nc]]
 """

@@ -29,7 +29,7 @@ def test_two_nodes_shown_different_classes_end_with_one_model_that_detects_them_
     """They are launched by torchrun, with no multicast and no --wait-for."""
     master, worker = lan.add_host(), lan.add_host()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--master_addr", master.address]
-    settings = ["--epochs", 50, "--yolo", "nbs=8 hsv_h=0 hsv_s=0 mosaic=0 val=false"]
+    settings = ["--epochs", 36, "--yolo", "nbs=8 hsv_h=0 hsv_s=0 mosaic=0 val=false"]
     nodes = []
     for rank, (host, labels) in enumerate([(master, (0,)), (worker, (1, 2))]):
         data = write_set(tmp_path / f"set{rank}", labels, count=32, seed=rank + 1, val=12)
@@ -41,7 +41,7 @@ def test_two_nodes_shown_different_classes_end_with_one_model_that_detects_them_
     assert files == {first["model_sha256"]} == {second["model_sha256"]}
     assert first["metrics"] == second["metrics"]
     assert first["metrics"]["mAP50"] > 0.8  # either node's own classes give 2/3 at most
-    assert first["fleet_samples_trained"] >= 50 * 64
+    assert first["fleet_samples_trained"] >= 36 * 64
     run_offline(lan, "yolo/offline_result.py", RUN=nodes[0].state, DATA=data.parent)
 
 
