@@ -12,8 +12,8 @@ from typing import Any, Callable, Iterable, Mapping, TypeVar
 
 from gossipfl.errors import UsageError
 from gossipfl.node import values
+from gossipfl.node.launcher import under_torchrun
 from gossipfl.node.options import Definition, NodeOptions, TaskOptions
-from gossipfl.node.torchrun import under_torchrun
 from gossipfl.observe.logs import printable
 from gossipfl.store import keys
 from gossipfl.store.files import decode_text

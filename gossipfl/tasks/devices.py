@@ -7,7 +7,7 @@ import re
 import torch
 
 from gossipfl.errors import UsageError
-from gossipfl.node.torchrun import launch
+from gossipfl.node.launcher import launch
 
 
 def choose_device(wanted: str | None) -> torch.device:

@@ -93,7 +93,7 @@ def test_each_precision_is_smaller_than_the_last_and_finds_the_same_objects(caps
     sizes = []
     for precision, slack in [("float32", 0.001), ("float16", 0.02), ("int8", 0.2)]:
         printed = command(capsys, "export", RUN, "--precision", precision, "--output", f"{precision}.onnx")
-        assert "on 32 samples" in printed.out
+        assert " samples: scores differ" in printed.out
         found = strongest(f"{precision}.onnx")
         assert found[:4] == pytest.approx(box, abs=slack * SIDE)
         assert found[4:] == pytest.approx([confidence, label], abs=slack)

@@ -56,16 +56,19 @@ def exportable_detector(model_path: Path, data: Path | None, notes: Notes) -> Ex
 
 
 def _samples(data: Path, side: int, notes: Notes) -> list[Array]:
+    most = min(max(_MAX_PIXELS // side**2, 8), MAX_SAMPLES)
     if data_yaml := find_yaml(data):
+        # From both splits: a node's own images may lack classes, whose features int8 would then cut off.
         about = read_data_yaml(data_yaml)
-        _, files = find_images(about, about.train, notes)
+        splits = (find_images(about, split, notes)[1] for split in (about.train, about.val))
+        files = [file for split in splits for file in spread(split, most // 2)]
     elif os.path.isdir(data):
         files = [data / name for name in list_files(data, notes) if pixels.is_image_name(name)]
     else:
         files = [data]
     fit = ultralytics.data.augment.LetterBox((side, side))
     samples = []
-    for file in spread(files, min(max(_MAX_PIXELS // side**2, 8), MAX_SAMPLES)):
+    for file in spread(files, most):
         try:
             samples.append(fit(image=read_image(file))[None, ..., ::-1].transpose(0, 3, 1, 2))
         except pixels.UnreadableImage as error:
