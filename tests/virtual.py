@@ -111,7 +111,7 @@ class VirtualNode:
         self.network = network
         self.options = options
         self.bytes_sent = 0
-        self.trainer = Trainer()
+        self.trainer = Trainer(cpu_clock=lambda: 0.0)
         self._folder = StateFolder(folder)
         me = Member(f"{rng.getrandbits(64):016x}", folder.name)
         self.context = _PricedContext(

@@ -11,7 +11,7 @@ from gossipfl.errors import UsageError
 from gossipfl.weights.layout import Role, TensorSpec
 from gossipfl.weights.mixing import Pull
 from gossipfl.weights.packing import Packing
-from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.snapshot import LiveView, OptimizerState, copied
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 
@@ -49,17 +49,36 @@ class ArraysAdapter:
                 slot.view(flat)[...] = self._live(slot.spec)
 
     def apply(self, packing: Packing, pull: Pull) -> None:
+        self.nudge(packing, pull.flat, 1)
+
+    def nudge(self, packing: Packing, flat: Array, factor: float) -> None:
         for slot in packing.slots:
             array = self._live(slot.spec)
-            array += slot.view(pull.flat)
+            array += slot.view(flat) if factor == 1 else factor * slot.view(flat)
+
+    def learning_rate(self) -> float:
+        return 0.0
+
+    def statistics_gaps(self, packing: Packing, pull: Pull) -> Array:
+        return np.zeros(0)
+
+    def hold_statistics(self) -> None:
+        """Arrays have no layers."""
+
+    def release_statistics(self) -> None:
+        """Arrays have no layers."""
 
     def tensors(self) -> Tensors:
+        return copied(self.view().tensors)
+
+    def view(self) -> LiveView:
         arrays = {spec.name: self._live(spec) for spec in self.specs}
         # A type given by its name has the native byte order, which is the one that files are read in.
-        return {
-            name: np.array(array, "float32" if array.dtype.name == "float16" else array.dtype.name)
+        native = {
+            name: np.asarray(array, "float32" if array.dtype.name == "float16" else array.dtype.name)
             for name, array in arrays.items()
         }
+        return LiveView(native, "", {})
 
     def load(self, tensors: Tensors) -> None:
         for spec in self.specs:

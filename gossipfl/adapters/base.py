@@ -9,7 +9,7 @@ from gossipfl.errors import UsageError
 from gossipfl.weights.layout import TensorSpec
 from gossipfl.weights.mixing import Pull
 from gossipfl.weights.packing import Packing
-from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.snapshot import LiveView, OptimizerState
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 
@@ -23,8 +23,26 @@ class Adapter(Protocol):
     def apply(self, packing: Packing, pull: Pull) -> None:
         """Changes the live tensors in place."""
 
+    def nudge(self, packing: Packing, flat: Array, factor: float) -> None:
+        """Adds a multiple of `flat` to the weights."""
+
+    def learning_rate(self) -> float:
+        """Zero if it is not known."""
+
+    def statistics_gaps(self, packing: Packing, pull: Pull) -> Array:
+        """For each BatchNorm channel, the peer's mean less ours, in standard deviations."""
+
+    def hold_statistics(self) -> None:
+        """Makes BatchNorm layers use their running statistics in the next step, and not change them."""
+
+    def release_statistics(self) -> None:
+        """Undoes `hold_statistics`."""
+
     def tensors(self) -> Tensors:
         """A copy of every tensor. Floats narrower than float32 are widened to it."""
+
+    def view(self) -> LiveView:
+        """Good until the next training step."""
 
     def load(self, tensors: Tensors) -> None:
         """Overwrites every tensor in place, keeping its type and device."""

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 
 from gossipfl.adapters.base import check_shape
-from gossipfl.adapters.torch_optimizer import Optimizers, from_array, to_array
+from gossipfl.adapters.torch_arrays import ArrayViews, from_array
+from gossipfl.adapters.torch_batch_norm import BatchNorms
+from gossipfl.adapters.torch_optimizer import Optimizers
+from gossipfl.adapters.torch_state import State
 from gossipfl.errors import UsageError
 from gossipfl.weights import guards
 from gossipfl.weights.layout import Role, TensorSpec, listing
 from gossipfl.weights.mixing import Pull
 from gossipfl.weights.packing import Packing
-from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.snapshot import LiveView, OptimizerState, copied
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 _PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel")
@@ -40,28 +43,48 @@ class TorchAdapter:
             )
             seen.add(place)
         self.specs = tuple(specs)
+        buffers = {self._keys[spec.name]: spec.name for spec in specs if spec.role is Role.BUFFER}
+        self._batch_norms = BatchNorms(model, buffers)
+        self._state = State(model, self._keys)
+        self._slots: dict[int, dict[str, torch.Tensor]] = {}
 
     def read_into(self, packing: Packing, flat: Array) -> None:
         live = self._live()
-        for slot in packing.slots:
-            torch.from_numpy(slot.view(flat)).copy_(live[slot.spec.name])
+        for name, slot in self._slots_of(packing, flat).items():
+            slot.copy_(live[name])
 
     def apply(self, packing: Packing, pull: Pull) -> None:
-        live = self._live()
+        live, slots = self._live(), self._slots_of(packing, pull.flat)
         for slot in packing.slots:
             tensor = live[slot.spec.name]
-            incoming = torch.from_numpy(slot.view(pull.flat)).to(tensor.device)
+            incoming = slots[slot.spec.name].to(tensor.device)
             if slot.spec.role is Role.WEIGHT:
                 tensor.add_(incoming)
             else:
-                # Adding a pull could make a variance negative if it has shrunk since the snapshot.
-                mixed = torch.lerp(tensor.float(), incoming, pull.share)
-                if tensor.dtype == torch.float64:  # a constant must not be rounded to float32
-                    mixed = torch.where(mixed == tensor.float(), tensor, mixed.double())
-                _overwrite(tensor, mixed)
+                _interpolate(tensor, incoming, pull.share)
+
+    def nudge(self, packing: Packing, flat: Array, factor: float) -> None:
+        slots = self._slots_of(packing, flat)
+        for tensor, slot in zip(self._state.look_up(slots), slots.values()):
+            _real(tensor).add_(slot.to(tensor.device), alpha=factor)
+
+    def learning_rate(self) -> float:
+        return self._optimizers.learning_rate()
+
+    def statistics_gaps(self, packing: Packing, pull: Pull) -> Array:
+        return self._batch_norms.gaps(self._slots_of(packing, pull.flat))
+
+    def hold_statistics(self) -> None:
+        self._batch_norms.hold()
+
+    def release_statistics(self) -> None:
+        self._batch_norms.release()
 
     def tensors(self) -> Tensors:
-        return {name: to_array(tensor) for name, tensor in self._live().items()}
+        return copied(ArrayViews(self._live()))
+
+    def view(self) -> LiveView:
+        return LiveView(ArrayViews(self._live()), *self._optimizers.view())
 
     def load(self, tensors: Tensors) -> None:
         for name, tensor in self._live().items():
@@ -74,12 +97,17 @@ class TorchAdapter:
         self._optimizers.load(state)
 
     def _live(self) -> dict[str, torch.Tensor]:
-        # Looked up anew each time: `.to()` and some layers replace their buffers with new tensors.
-        state = self._model.state_dict(keep_vars=True)
-        live = {name: _real(state[key]) for name, key in self._keys.items()}
+        live = dict(zip(self._keys, map(_real, self._state.look_up(self._keys))))
         for spec in self.specs:
             check_shape(spec, live[spec.name].shape)
         return live
+
+    def _slots_of(self, packing: Packing, flat: Array) -> dict[str, torch.Tensor]:
+        """The slots that lie in `flat`, which may end after the weights. A node has few such vectors."""
+        if id(flat) not in self._slots:  # the views keep `flat`, and so its id, alive
+            slots = [slot for slot in packing.slots if slot.start + slot.spec.size <= flat.size]
+            self._slots[id(flat)] = {slot.spec.name: torch.from_numpy(slot.view(flat)) for slot in slots}
+        return self._slots[id(flat)]
 
 
 def plain_names(model: torch.nn.Module) -> dict[str, str]:
@@ -114,6 +142,17 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, outside autograd, with complex numbers as pairs."""
     data = tensor.data
     return torch.view_as_real(data) if data.is_complex() else data
+
+
+def _interpolate(tensor: torch.Tensor, theirs: torch.Tensor, share: float) -> None:
+    """Adding a pull could make a variance negative if it has shrunk since the snapshot."""
+    if tensor.dtype == torch.float32 and tensor.is_contiguous():
+        tensor.lerp_(theirs, share)
+        return
+    mixed = torch.lerp(tensor.float(), theirs, share)
+    if tensor.dtype == torch.float64:  # a constant must not be rounded to float32
+        mixed = torch.where(mixed == tensor.float(), tensor, mixed.double())
+    _overwrite(tensor, mixed)
 
 
 def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -11,19 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from gossipfl.adapters.torch_arrays import ArrayViews
 from gossipfl.errors import UsageError
-from gossipfl.weights.snapshot import OptimizerState
-from gossipfl.weights.tensor_bytes import Array, Tensors
-
-
-def to_array(tensor: torch.Tensor) -> Array:
-    narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
-    dtype = torch.float32 if narrow else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
-
-
-def from_array(array: Array) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, requirements="W"))
+from gossipfl.weights.snapshot import OptimizerState, copied
+from gossipfl.weights.tensor_bytes import Tensors
 
 
 class Optimizers:
@@ -37,10 +28,17 @@ class Optimizers:
             if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "state_dict")):
                 raise UsageError(f"The optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
 
+    def learning_rate(self) -> float:
+        return max(
+            (float(g.get("lr") or 0) for each in self._optimizers for g in each.param_groups), default=0
+        )
+
     def state(self) -> OptimizerState:
-        if not self._optimizers:
-            return OptimizerState()
-        tensors: Tensors = {}
+        outline, arrays = self.view()
+        return OptimizerState(outline, copied(arrays))
+
+    def view(self) -> tuple[str, ArrayViews]:
+        tensors: dict[str, torch.Tensor] = {}
         outline = [
             {
                 "kind": _kind(optimizer),
@@ -49,7 +47,7 @@ class Optimizers:
             }
             for optimizer in self._optimizers
         ]
-        return OptimizerState(json.dumps(outline), tensors)
+        return json.dumps(outline) if outline else "", ArrayViews(tensors)
 
     def load(self, state: OptimizerState) -> None:
         if not state.outline:
@@ -97,11 +95,11 @@ def _match_memory_formats(optimizer: Any) -> None:
                     )
 
 
-def _outline(value: Any, tensors: Tensors) -> Any:
+def _outline(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         name = str(len(tensors))
         dense = value.to_dense() if value.is_sparse else value
-        tensors[name] = to_array(torch.view_as_real(dense) if dense.is_complex() else dense)
+        tensors[name] = torch.view_as_real(dense) if dense.is_complex() else dense
         return {"complex" if dense.is_complex() else "tensor": name}
     if isinstance(value, dict):
         return {"dict": [[key, _outline(item, tensors)] for key, item in value.items()]}

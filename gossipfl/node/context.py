@@ -63,8 +63,8 @@ class Context:
         return self.fleet.peers(self.now())
 
     def cpu_seconds(self) -> float:
-        """All the processor time that this node has taken from training so far."""
-        return time.thread_time() + self._worker_seconds + self.trainer.cpu_seconds
+        """The processor time of the node's own threads."""
+        return time.thread_time() + self._worker_seconds
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         """Array work, off the event loop. Calls run one at a time, in order."""

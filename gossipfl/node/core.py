@@ -13,10 +13,12 @@ from gossipfl.node.introductions import Introductions
 from gossipfl.node.keeper import Keeper
 from gossipfl.node.membership import Membership
 from gossipfl.node.opening import Enrolment, Opening
+from gossipfl.node.steering import Steering
 from gossipfl.node.transfers import Transfers
 from gossipfl.observe.metrics import append_row
 from gossipfl.protocol import finish, generations, messages
 from gossipfl.protocol.messages import Answer, Brief, Describe, Introduce, Offer, Sync
+from gossipfl.protocol.neighbours import most_neighbours
 from gossipfl.protocol.records import MAX_METRICS, Member, State
 from gossipfl.store.checkpoints import Totals
 from gossipfl.store.folder import StateFolder
@@ -28,6 +30,7 @@ _METRICS_SECONDS = 30.0
 
 class Core:
     # These exist from `attach` on. A node with a built-in task joins the member table before it has a model.
+    steering: Steering
     keeper: Keeper
     transfers: Transfers
     exchanges: Exchanges
@@ -52,10 +55,14 @@ class Core:
     def attach(self, enrolment: Enrolment, opening: Opening) -> None:
         context, checkpoint = self.context, opening.checkpoint
         self._earlier = checkpoint.totals
-        self.keeper = Keeper(context, self.folder, opening, self.totals)
-        self.transfers = Transfers(context, self.keeper, opening.adapter)
+        self.steering = Steering(
+            opening.adapter, checkpoint.layout, context.trainer, context.options, context.log
+        )
+        self.keeper = Keeper(context, self.folder, opening, self.steering, self.totals)
+        self.transfers = Transfers(context, self.keeper, opening.adapter, self.steering)
         self.exchanges = Exchanges(context, self.transfers, self._row_for_handshake, self._model_replaced)
         self.introductions.layout = checkpoint.layout
+        context.fleet.most_neighbours = most_neighbours(checkpoint.layout)
         context.fleet.adopt(checkpoint.parcel)
         context.fleet.update(
             layout=checkpoint.layout.digest(),

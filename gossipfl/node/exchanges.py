@@ -14,7 +14,7 @@ from gossipfl.protocol import messages
 from gossipfl.protocol.handshake import Action, plan
 from gossipfl.protocol.messages import Answer, Offer
 from gossipfl.protocol.neighbours import Partners
-from gossipfl.protocol.pace import Pace
+from gossipfl.protocol.pace import Pace, haste
 from gossipfl.protocol.records import Member, State
 
 _IDLE_SECONDS = 0.25
@@ -22,7 +22,6 @@ _RETRY_SECONDS = 0.05
 _CONNECT_GRACE_SECONDS = 0.25  # a dial that takes longer goes on beside the next
 _GIVE_SECONDS = 1.0  # a node that lacks a model normally asks; offering ours is for those that cannot
 _FOLLOW_SECONDS = 0.2  # a follower's exchanges cost a trainer's time and teach it nothing
-_GUEST_REFERENCES = 2
 _FIRST_CONTACT_DISCOUNT = 4  # it costs several exchanges, once, just when mixing matters most
 
 
@@ -57,6 +56,7 @@ class Exchanges:
         self._gave_at = context.now()
         self._closed = False
         self._last_seconds = 0.0
+        self._job_seconds = 0.0
 
     @property
     def moving_whole_model(self) -> bool:
@@ -79,9 +79,7 @@ class Exchanges:
         self._partners.keep_only(live)
         self._transfers.intervals.keep_only(live)
         if self._claim is None:
-            self._transfers.references.prune(
-                frozenset(m.id for m in fleet.neighbours(now)), _GUEST_REFERENCES
-            )
+            self._prune_references()
         elif any(member.id == self._claim.peer for member in fleet.table.dead(now)):
             self._claim.channel.abort("it is lost")
 
@@ -123,6 +121,11 @@ class Exchanges:
             self._release(claim)
             if me.state is not State.TRAINING:
                 context.changed()  # with no rest to take, it may dial at once
+
+    def _prune_references(self) -> None:
+        fleet = self._context.fleet
+        neighbours = frozenset(member.id for member in fleet.neighbours(self._context.now()))
+        self._transfers.references.prune(neighbours, guests=fleet.most_neighbours + 1 - len(neighbours))
 
     def _rest(self, now: float) -> float:
         """Only training has time to lose."""
@@ -191,8 +194,13 @@ class Exchanges:
         if decision.action is Action.MIX:
             began, sent = context.now(), channel.bytes_sent
             first_contact = await transfers.mix(channel, offer, answer, dialling=dialling)
-            cpu = context.cpu_seconds() - claim.cpu_before
-            self._pace.spend(cpu / (_FIRST_CONTACT_DISCOUNT if first_contact else 1), began)
+            if first_contact:
+                self._prune_references()
+            # The trainer adds a pull after the exchange has ended, so its time is counted with the next.
+            jobs_before, self._job_seconds = self._job_seconds, context.trainer.cpu_seconds
+            cpu = context.cpu_seconds() - claim.cpu_before + self._job_seconds - jobs_before
+            hurry = haste(ours, context.fleet.mixing(context.now()))
+            self._pace.spend(cpu / (_FIRST_CONTACT_DISCOUNT if first_contact else 1), began, hurry)
             self._last_seconds = context.now() - began
             self._partners.succeeded(theirs.id, context.now())
             if not ours.mixes:

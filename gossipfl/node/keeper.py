@@ -12,6 +12,7 @@ from gossipfl.adapters.base import Adapter
 from gossipfl.errors import PeerError
 from gossipfl.node.context import Context
 from gossipfl.node.opening import Opening
+from gossipfl.node.steering import Steering
 from gossipfl.node.trainer import TrainerAwayError
 from gossipfl.protocol.messages import Parcel
 from gossipfl.protocol.records import Member, Result, State
@@ -23,7 +24,7 @@ from gossipfl.weights.snapshot import Snapshot
 from gossipfl.weights.tensor_bytes import Tensors
 
 _MIN_CAPTURE_SECONDS = 1.0
-_CAPTURE_SHARE = 0.005  # of one core's time
+_CAPTURE_SHARE = 0.002  # of one core's time
 _MIN_SAVE_SECONDS = 10.0
 _SAVE_BYTES_PER_SECOND = 2**20  # on average, to spare SD cards
 _QUIET_SECONDS = 10.0  # between two warnings of one kind
@@ -31,7 +32,12 @@ _QUIET_SECONDS = 10.0  # between two warnings of one kind
 
 class Keeper:
     def __init__(
-        self, context: Context, folder: StateFolder, opening: Opening, totals: Callable[[], Totals]
+        self,
+        context: Context,
+        folder: StateFolder,
+        opening: Opening,
+        steering: Steering,
+        totals: Callable[[], Totals],
     ) -> None:
         self.layout = opening.checkpoint.layout
         self.final = opening.final  # the bytes of the result that we hold
@@ -40,6 +46,7 @@ class Keeper:
         self._folder = folder
         self._adapter: Adapter = opening.adapter
         self._untrained_optimizer = opening.untrained_optimizer
+        self._steering = steering
         self._totals = totals
         self._good = opening.checkpoint
         self._saved = weakref.ref(self._good)  # weak, or an old snapshot would stay in memory
@@ -47,7 +54,7 @@ class Keeper:
         self._saved_at = context.now()
         self._warned_at = -_QUIET_SECONDS
         self._capture_seconds = _MIN_CAPTURE_SECONDS
-        self._saving = asyncio.Lock()
+        self._in_use = asyncio.Lock()  # a capture overwrites the good snapshot's arrays
         self._stopped = False
 
     async def round(self) -> None:
@@ -64,32 +71,27 @@ class Keeper:
 
     async def capture(self) -> None:
         """Makes the live model the good snapshot, or rolls it back if it has diverged."""
-        context, era = self._context, self._era
+        async with self._in_use:
+            await self._capture()
+
+    async def _capture(self) -> None:
+        context, era, old = self._context, self._era, self._good.snapshot
         if context.fleet.me.result or context.trainer.torn:
             return
-        began = context.cpu_seconds()
         try:
-            snapshot = await context.trainer.ask(
-                lambda: Snapshot(self._adapter.tensors(), self._adapter.optimizer_state())
-            )
-            parcel = self._parcel()
-            await context.offload(self._check, snapshot)
+            outcome, cpu_seconds = await context.trainer.ask(lambda: self._overwrite(old))
         except TrainerAwayError:
             return
-        except guards.UnsoundError as error:
-            if era == self._era:
-                self.roll_back(error)
-            return
-        if era == self._era:
-            self._good = replace(self._good, parcel=parcel, snapshot=snapshot)
-            self._capture_seconds = max(
-                _MIN_CAPTURE_SECONDS, (context.cpu_seconds() - began) / _CAPTURE_SHARE
-            )
+        if isinstance(outcome, Snapshot) and self._good.snapshot is old:
+            self._good = replace(self._good, parcel=self._parcel(), snapshot=outcome)
+            self._capture_seconds = max(_MIN_CAPTURE_SECONDS, cpu_seconds / _CAPTURE_SHARE)
+        elif isinstance(outcome, guards.UnsoundError) and era == self._era:
+            self.roll_back(outcome)
 
     def roll_back(self, error: guards.UnsoundError) -> None:
         context = self._context
         self.rollbacks += 1
-        self._install(self._good.snapshot, with_optimizer=True)
+        self._install(self._good.snapshot, with_optimizer=True, diverged=True)
         if context.now() - self._warned_at >= _QUIET_SECONDS:
             self._warned_at = context.now()
             context.log.warning(
@@ -101,7 +103,7 @@ class Keeper:
 
     async def save(self) -> None:
         """Writes the good snapshot, unless it is on disk already or holds nothing worth keeping."""
-        async with self._saving:
+        async with self._in_use:
             good, self._saved_at = self._good, self._context.now()
             worthless = not (good.parcel.work or good.parcel.lineage.generation)
             if good is self._saved() or worthless or self._stopped:
@@ -125,12 +127,13 @@ class Keeper:
     async def whole(self) -> tuple[Parcel, bytes]:
         """Our model, for a peer. While the trainer is away, the good snapshot serves."""
         context = self._context
-        if context.trainer.present(context.now()):
-            await self.capture()
-        if context.fleet.me.result:
-            return self._good.parcel, self.final
-        parcel = replace(self._parcel(), work=self._good.parcel.work)
-        return parcel, await context.offload(self._dump, self._good.snapshot.tensors)
+        async with self._in_use:
+            if context.trainer.present(context.now()):
+                await self._capture()
+            if context.fleet.me.result:
+                return self._good.parcel, self.final
+            parcel = replace(self._parcel(), work=self._good.parcel.work)
+            return parcel, await context.offload(self._dump, self._good.snapshot.tensors)
 
     async def adopt(self, parcel: Parcel, data: bytes, giver: Member, reason: str) -> None:
         context = self._context
@@ -161,17 +164,17 @@ class Keeper:
     async def publish(self) -> None:
         """Makes our model the result, unless another's has arrived meanwhile."""
         context = self._context
-        await self.capture()
-        good, era = self._good, self._era
-        data, sha256 = await context.offload(self._dump_and_hash, good.snapshot.tensors)
-        if era == self._era and not context.fleet.me.result:
-            self._era += 1
-            self.final = data
-            parcel = self._parcel()
-            self._good = replace(
-                good, parcel=replace(parcel, result=Result(parcel.work, sha256, context.fleet.epochs))
-            )
-            context.fleet.adopt(self._good.parcel)
+        async with self._in_use:
+            await self._capture()
+            good, era = self._good, self._era
+            data, sha256 = await context.offload(self._dump_and_hash, good.snapshot.tensors)
+            if era == self._era and not context.fleet.me.result:
+                self._era += 1
+                self.final = data
+                parcel = self._parcel()
+                result = Result(parcel.work, sha256, context.fleet.epochs)
+                self._good = replace(good, parcel=replace(parcel, result=result))
+                context.fleet.adopt(self._good.parcel)
 
     def install_final(self) -> None:
         """Undoes any step or pull that reached the live model after the result did."""
@@ -203,9 +206,10 @@ class Keeper:
         me = self._context.refresh()
         return Parcel(me.lineage, me.work, self._context.fleet.ledger.copy(), me.result)
 
-    def _install(self, snapshot: Snapshot, *, with_optimizer: bool) -> None:
+    def _install(self, snapshot: Snapshot, *, with_optimizer: bool, diverged: bool = False) -> None:
         def load() -> None:
             self._adapter.load(snapshot.tensors)
+            self._steering.model_replaced(diverged=diverged)
             if with_optimizer:
                 self._adapter.load_optimizer(snapshot.optimizer)
 
@@ -224,10 +228,21 @@ class Keeper:
 
     # Array work, run off the event loop
 
-    def _check(self, snapshot: Snapshot) -> None:
-        guards.check_model(self.layout, snapshot.tensors)
-        for array in snapshot.optimizer.tensors.values():
-            guards.check(array, guards.MAX_BUFFER, "the optimizer's state")
+    def _overwrite(self, old: Snapshot) -> tuple[Snapshot | guards.UnsoundError, float]:
+        """In the trainer's thread. Returns the CPU time taken too."""
+        clock = self._context.trainer.cpu_clock
+        began, live = clock(), self._adapter.view()
+        try:
+            guards.check_model(self.layout, live.tensors)
+            for array in live.optimizer.values():
+                guards.check(array, guards.MAX_BUFFER, "the optimizer's state")
+        except guards.UnsoundError as error:
+            return error.with_traceback(None), 0.0
+        try:
+            return live.copy_over(old), clock() - began
+        except KeyboardInterrupt:
+            live.copy_over(old)  # it is about to be saved, and must not be half old and half new
+            raise
 
     def _dump(self, tensors: Tensors) -> bytes:
         return dump_model(ModelFile(tensors, self.layout.classes, self.layout.recipe))

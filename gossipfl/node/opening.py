@@ -61,6 +61,8 @@ def open_model(
     if not any(spec.size and spec.role is not Role.UNMIXED for spec in layout.tensors):
         raise UsageError("The model has no floating-point tensors, so there is nothing to average.")
     snapshot = Snapshot(adapter.tensors(), adapter.optimizer_state())
+    for array in snapshot.optimizer.tensors.values():
+        array.flags.writeable = False  # it stays the untrained state, so no later snapshot may reuse it
     try:
         guards.check_model(layout, snapshot.tensors)
     except guards.UnsoundError as error:

@@ -52,6 +52,9 @@ class NodeOptions:
     max_bandwidth: float | None = _option(
         None, values.bandwidth, "RATE", "The most this node sends: 20 (Mbit/s), 500kbit or 2MB/s."
     )
+    local_batch_norm: bool = _option(
+        False, values.switch, "", "Never hold BatchNorm layers at the fleet's statistics."
+    )
     timeout: float = _option(
         20.0, values.amount(), "SECONDS", "Give up a transfer that stalls for this long."
     )

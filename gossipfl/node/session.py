@@ -138,6 +138,7 @@ class Session:
         self._thread.start(_as_coroutine(self._core.record_metrics, _shareable(metrics)))
 
     def await_others(self, *, may_resume: bool = False) -> bool:
+        self._core.steering.release()
         return self._wait(self._finish.await_others(may_resume=may_resume))
 
     def conclude(self, evaluate: Evaluate) -> Outcome:
@@ -201,6 +202,8 @@ class Session:
                 # If the model cannot even be read, as after a CUDA error, its good snapshot is saved.
                 with contextlib.suppress(Exception):
                     self.trainer.serve(leaving)
+            if self._core.attached:
+                self._core.steering.release()
 
     def _introduce_key(self) -> None:
         if self.new_key:

@@ -27,11 +27,13 @@ class TrainerAwayError(Exception):
 
 
 class Trainer:
-    def __init__(self) -> None:
+    def __init__(self, cpu_clock: Callable[[], float] = time.thread_time) -> None:
+        self.cpu_clock = cpu_clock
         # Written by the trainer's thread only.
         self.samples = 0
         self.cpu_seconds = 0.0  # spent on the node's jobs
         self.torn = False  # a job was interrupted, so the live model may be half one thing and half another
+        self.after_step: Callable[[], None] | None = None
         self._steps = 0
         self._parked = False
         self._away = False
@@ -49,6 +51,8 @@ class Trainer:
     def step(self, samples: int) -> None:
         self.samples += samples
         self._steps += 1
+        if self.after_step:
+            self.after_step()
         if self._jobs:
             self._run_jobs()
 
@@ -76,18 +80,24 @@ class Trainer:
         finally:
             self._parked = False
 
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """Counts the block as the node's work."""
+        began = self.cpu_clock()
+        yield
+        self.cpu_seconds += self.cpu_clock() - began
+
     def _run_jobs(self) -> None:
-        began = time.thread_time()
-        while self._jobs:
-            job, future = self._jobs.popleft()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except BaseException:
-                    self.torn = True
-                    future.set_exception(TrainerAwayError())
-                    raise
-        self.cpu_seconds += time.thread_time() - began
+        with self.timed():
+            while self._jobs:
+                job, future = self._jobs.popleft()
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(job())
+                    except BaseException:
+                        self.torn = True
+                        future.set_exception(TrainerAwayError())
+                        raise
 
     # The node's side
 

@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any, Callable, TypeVar
 
 from gossipfl.adapters.base import Adapter
 from gossipfl.errors import PeerError
 from gossipfl.net.transport import Channel
 from gossipfl.node.context import Context
 from gossipfl.node.keeper import Keeper
+from gossipfl.node.steering import Occasion, Steering
 from gossipfl.node.trainer import TrainerAwayError, patience_for
-from gossipfl.protocol import handshake, messages, trend
+from gossipfl.protocol import handshake, influence, messages, trend
 from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, Answer, Offer, Parcel, Receipt
 from gossipfl.protocol.records import Member
 from gossipfl.weights import codec, guards, tensor_bytes
 from gossipfl.weights.mixing import Mixer, Terms
-from gossipfl.weights.packing import Packing
 from gossipfl.weights.references import References
-
-T = TypeVar("T")
 
 _SLOW_COPY_BYTES_PER_SECOND = 5e6  # allows a small board the time to serialise, check or save a model
 
 
 class Transfers:
-    def __init__(self, context: Context, keeper: Keeper, adapter: Adapter) -> None:
+    def __init__(self, context: Context, keeper: Keeper, adapter: Adapter, steering: Steering) -> None:
         self._context = context
         self._keeper = keeper
         self._adapter = adapter
-        self._packing = Packing(keeper.layout)
+        self._steering = steering
+        self._packing = steering.packing
         self._flat = self._packing.zeros()  # holds the snapshot, and then the pull
         self.references = References(self._packing)
         self.intervals = trend.Intervals()
@@ -42,36 +40,36 @@ class Transfers:
         used = handshake.common_reference(offer.references, answer.references)
         if used and used not in self.references.ids(theirs.id):
             raise PeerError("we let go of our references during the handshake")
-        samples = context.trainer.samples
-        carried = trend.part_carried(context.fleet.me, context.fleet.mixing(context.now())) if used else 0.0
+        samples, mixing = context.trainer.samples, context.fleet.mixing(context.now())
+        unlike = influence.unlike(context.fleet.me, mixing)
+        carried = trend.part_carried(context.fleet.me, mixing) if used else 0.0
         terms = Terms(
             bits=context.options.bits if used else 32,
             dialling=dialling,
             dialler_share=handshake.dialler_share(offer.member, answer.member),
-            trend=carried * self.intervals.recent_share(theirs.id, samples),
+            trend=0.0 if unlike else carried * self.intervals.recent_share(theirs.id, samples),
         )
         reference, next_reference = self.references.get(theirs.id, used), self.references.blank()
         mixer = Mixer(packing, flat, reference, next_reference, terms)
         try:
             await context.trainer.ask(lambda: self._adapter.read_into(packing, flat))
+            snapshot = flat.copy() if used and unlike and self._steering.corrects_drift else None
             await self._stream(channel, mixer, theirs)
         except TrainerAwayError:
             raise PeerError("our trainer is away from step()") from None
-        except BaseException:
-            self._flat = packing.zeros()  # the worker thread may still be writing to the old one
-            raise
 
-        pull = mixer.pull()
+        pull, me = mixer.pull(), context.refresh()
         if pull.share:
-            context.trainer.submit(lambda: self._adapter.apply(packing, pull))
+            occasion = Occasion(unlike, me.progress, snapshot, carried)
+            context.trainer.submit(lambda: self._steering.apply(pull, occasion))
         self.references.add(theirs.id, used, offer.exchange, next_reference)
         self.intervals.note(theirs.id, samples)
         self.exchanges += 1
-        context.refresh()
         context.fleet.mixed(theirs, context.now())
-        await channel.send(messages.pack(Receipt()))
-        messages.expect(Receipt, await channel.receive(MAX_MESSAGE_BYTES))
-        self.references.confirm(theirs.id)
+        if len(packing.parts) > 1:  # for a small model, receipts cost more than keeping both references
+            await channel.send(messages.pack(Receipt()))
+            messages.expect(Receipt, await channel.receive(MAX_MESSAGE_BYTES))
+            self.references.confirm(theirs.id)
         return used is None
 
     async def give(self, channel: Channel, theirs: Member) -> None:
@@ -99,33 +97,25 @@ class Transfers:
         return self._wait_for_step(theirs) + 4 * self._keeper.layout.size / _SLOW_COPY_BYTES_PER_SECOND
 
     async def _stream(self, channel: Channel, mixer: Mixer, theirs: Member) -> None:
-        """Both directions at once, with coding overlapping the transfer."""
-        context, parts = self._context, len(self._packing.parts)
-        run = context.offload if parts > 1 else _at_once
-        encoded = asyncio.Semaphore(0)
+        """Both directions at once, with coding overlapping the transfer.
+
+        A part is coded on the event loop: it takes about a millisecond, and a thread would add half again.
+        """
+        parts, encoded = range(len(self._packing.parts)), asyncio.Semaphore(0)
 
         async def send() -> None:
-            for index in range(parts):
-                try:
-                    data = await run(mixer.encode, index)
-                except guards.UnsoundError as error:
-                    self._keeper.roll_back(error)
-                    raise PeerError("our own weights have diverged") from None
+            for index in parts:
+                if index:
+                    await asyncio.sleep(0)
+                data = self._encode(mixer, index)
                 encoded.release()
                 await channel.send(data)
 
         async def receive() -> None:
-            for index in range(parts):
+            for index in parts:
                 data = await channel.receive(codec.MAX_PART_BYTES, self._wait_for_step(theirs))
                 await encoded.acquire()
-                try:
-                    await run(mixer.absorb, index, data)
-                except guards.OutlierError as error:
-                    context.fleet.update(astray=theirs.mixes)
-                    raise PeerError(f"our own weights have run away: {error}") from None
-                except ValueError as error:
-                    context.warn_once("weights refused", f"What {theirs.node} sent is not used: {error}.")
-                    raise PeerError(str(error)) from None
+                self._absorb(mixer, index, data, theirs)
 
         directions = [asyncio.ensure_future(send()), asyncio.ensure_future(receive())]
         try:
@@ -136,7 +126,19 @@ class Transfers:
             await asyncio.wait(directions)
             raise
 
+    def _encode(self, mixer: Mixer, index: int) -> bytes:
+        try:
+            return mixer.encode(index)
+        except guards.UnsoundError as error:
+            self._keeper.roll_back(error)
+            raise PeerError("our own weights have diverged") from None
 
-async def _at_once(work: Callable[..., T], *arguments: Any) -> T:
-    """For a model so small that the work takes less time than handing it to another thread."""
-    return work(*arguments)
+    def _absorb(self, mixer: Mixer, index: int, data: bytes, theirs: Member) -> None:
+        try:
+            mixer.absorb(index, data)
+        except guards.OutlierError as error:
+            self._context.fleet.update(astray=theirs.mixes)
+            raise PeerError(f"our own weights have run away: {error}") from None
+        except ValueError as error:
+            self._context.warn_once("weights refused", f"What {theirs.node} sent is not used: {error}.")
+            raise PeerError(str(error)) from None

@@ -10,7 +10,7 @@ from gossipfl.protocol.handshake import Action, plan
 from gossipfl.protocol.influence import mixing_weight
 from gossipfl.protocol.members import MemberTable
 from gossipfl.protocol.messages import Parcel, Sighting, Sync
-from gossipfl.protocol.neighbours import neighbours
+from gossipfl.protocol.neighbours import MAX_NEIGHBOURS, neighbours
 from gossipfl.protocol.progress import Ledger, Outlook
 from gossipfl.protocol.records import Member, State
 
@@ -26,6 +26,7 @@ class Fleet:
         self.ledger = Ledger()
         self.outlook = Outlook()
         self.epochs = 0.0  # the largest that a live node asks for
+        self.most_neighbours = MAX_NEIGHBOURS
         self._patience = patience
         self._counted = 0  # the trainer's sample count, as far as it is in the ledger
         self._met_at = -math.inf
@@ -48,7 +49,7 @@ class Fleet:
 
     def neighbours(self, now: float) -> list[Member]:
         mixing = self.mixing(now)
-        chosen = neighbours(self.me.id, (member.id for member in mixing))
+        chosen = neighbours(self.me.id, (member.id for member in mixing), self.most_neighbours)
         return [member for member in mixing if member.id in chosen]
 
     def planned(self, action: Action, now: float) -> list[Member]:

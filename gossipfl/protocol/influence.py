@@ -5,9 +5,14 @@ from __future__ import annotations
 import statistics
 from typing import Sequence
 
-from gossipfl.protocol.records import Member
+from gossipfl.protocol.records import Member, State
 
-_MAX_LEAD = 3.0  # times the usual speed; a faster node's weight shrinks, or its classes would take over
+_MAX_LEAD = 2.0  # times the usual speed; a faster node's weight shrinks, or its classes would take over
+
+
+def unlike(ours: Member, mixing: Sequence[Member]) -> bool:
+    """Whether we train, beside nodes that hold other data."""
+    return ours.state is State.TRAINING and any(member.data_id != ours.data_id for member in mixing)
 
 
 def mixing_weight(ours: Member, mixing: Sequence[Member]) -> float:

@@ -2,7 +2,9 @@
 
 Every node orders the mixing nodes on the same two rings and takes those next to it. One ring keeps the
 graph connected; the second, in an unrelated order, keeps paths short. A node that comes or goes changes only
-the links beside it, so the others keep their references.
+the links near it, so the others keep their references.
+
+Each neighbour costs a copy of the model, so with a large one a node has only one link on the second ring.
 """
 
 from __future__ import annotations
@@ -14,30 +16,37 @@ from functools import lru_cache
 from typing import Iterable, Sequence
 
 from gossipfl.protocol.records import Member
+from gossipfl.weights.layout import Layout
 
-_RINGS = 2
-MAX_NEIGHBOURS = 2 * _RINGS
+MAX_NEIGHBOURS = 4
 _FIRST_RETRY_SECONDS = 0.5
 _LAST_RETRY_SECONDS = 8.0
 
 
-def neighbours(our_id: str, others: Iterable[str]) -> frozenset[str]:
+def most_neighbours(layout: Layout) -> int:
+    return MAX_NEIGHBOURS if layout.small else MAX_NEIGHBOURS - 1
+
+
+def neighbours(our_id: str, others: Iterable[str], most: int = MAX_NEIGHBOURS) -> frozenset[str]:
     others = frozenset(others)
-    if len(others) <= MAX_NEIGHBOURS:
-        return others
-    found: set[str] = set()
-    for ring in _rings(others | {our_id}):
-        place = ring.index(our_id)
-        found.update((ring[place - 1], ring[(place + 1) % len(ring)]))
-    return frozenset(found)
+    return others if len(others) <= most else _graph(others | {our_id}, most)[our_id]
 
 
 @lru_cache(maxsize=8)
-def _rings(ids: frozenset[str]) -> list[list[str]]:
-    return [
-        [key for _, key in sorted((hashlib.sha256(f"{ring}{key}".encode()).digest(), key) for key in ids)]
-        for ring in range(_RINGS)
-    ]
+def _graph(ids: frozenset[str], most: int) -> dict[str, frozenset[str]]:
+    linked: dict[str, set[str]] = {key: set() for key in ids}
+    for ring in "01":
+        order = sorted(ids, key=lambda key: _place(ring + key))
+        # Links are granted in an order that does not depend on who else is there.
+        for a, b in sorted(zip(order, [*order[1:], order[0]]), key=lambda link: _place("".join(link))):
+            if len(linked[a]) < most and len(linked[b]) < most:
+                linked[a].add(b)
+                linked[b].add(a)
+    return {key: frozenset(others) for key, others in linked.items()}
+
+
+def _place(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
 
 
 class Partners:

@@ -2,8 +2,31 @@
 
 from __future__ import annotations
 
-CPU_SHARE = 0.03  # adding the pulls, swapping tables and checking the model take about 1% more
+from typing import Sequence
+
+from gossipfl.protocol.records import Member, State
+
+CPU_SHARE = 0.03  # swapping member tables takes a little more
+_MAX_HASTE = 8.0
+_SPRINT_FROM, _FULL_SPRINT_FROM = 0.91, 0.96  # of the budget
+_MIN_LEAD = 2.0  # speeds that differ by less count as equal
 _MIN_SECONDS = 0.005  # between exchanges, however cheap they are
+
+
+def haste(ours: Member, mixing: Sequence[Member]) -> float:
+    """How many times the usual share our exchanges may take.
+
+    Nodes with different data are each a little way off the fleet's model, which costs accuracy for as long as
+    they train. Most of that is won back by keeping close together for a short while at the end. And a fast
+    node is held in only as often as the slow ones exchange, which is worth more than their own few steps.
+    """
+    speeds = [m.speed for m in mixing if m.data_id != ours.data_id and m.state is State.TRAINING]
+    if not speeds:
+        return 1.0
+    lead = max(speeds) / ours.speed if ours.speed else 1.0
+    # Progress can stay at 1 for long, while a slow node ends its one pass.
+    sprint = (ours.progress - _SPRINT_FROM) / (_FULL_SPRINT_FROM - _SPRINT_FROM) if ours.progress < 1 else 0
+    return min(max(1.0, lead if lead >= _MIN_LEAD else 1.0, _MAX_HASTE * sprint), _MAX_HASTE)
 
 
 class Pace:
@@ -13,8 +36,8 @@ class Pace:
         self._rested_at = 0.0
         self.interval = _MIN_SECONDS  # the usual rest that one exchange costs
 
-    def spend(self, cpu_seconds: float, started: float) -> None:
-        rest = max(cpu_seconds / CPU_SHARE, _MIN_SECONDS)
+    def spend(self, cpu_seconds: float, started: float, haste: float = 1.0) -> None:
+        rest = max(cpu_seconds / (CPU_SHARE * haste), _MIN_SECONDS)
         # An odd costly exchange, such as a first contact, must not stop mixing for long.
         usual = rest if self.interval == _MIN_SECONDS else min(rest, 2 * self.interval)
         self.interval += 0.25 * (usual - self.interval)

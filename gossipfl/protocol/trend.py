@@ -4,26 +4,29 @@ N nodes on the same data each take 1/N of the steps, and averaging moves the mod
 does. So each exchange also adds a part of the pair's movement since their last one. A part of 1 - 1/N, fed
 back on itself, makes the model move N times as far wherever the nodes agree on the direction.
 
-Nodes with different data do without: there, it amplified the swings between their classes.
+Where data differ, one pair's movement is mostly the swing between their classes. There the trend is a running
+mean, kept with the correction for drift.
 """
 
 from __future__ import annotations
 
 from typing import Sequence
 
+from gossipfl.protocol.influence import unlike
 from gossipfl.protocol.records import Member, State
 
 _MAX_PART = 0.7  # nearer to 1, the model overshoots
+_MAX_PART_UNLIKE = 0.5
 _BREAK = 4  # an interval this many times the last was a partition or a pause, and shows no trend
 
 
 def part_carried(ours: Member, mixing: Sequence[Member]) -> float:
     """`mixing` are the other nodes that train with us. A slow node counts as a fraction of one."""
     speeds = [member.speed for member in (ours, *mixing) if member.state is State.TRAINING]
-    same_data = all(member.data_id == ours.data_id for member in mixing)
-    if ours.state is not State.TRAINING or not same_data or not any(speeds):
+    if ours.state is not State.TRAINING or not any(speeds):
         return 0.0
-    return min(1 - sum(speed**2 for speed in speeds) / sum(speeds) ** 2, _MAX_PART)
+    most = _MAX_PART_UNLIKE if unlike(ours, mixing) else _MAX_PART
+    return min(1 - sum(speed**2 for speed in speeds) / sum(speeds) ** 2, most)
 
 
 class Intervals:

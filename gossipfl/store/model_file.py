@@ -36,7 +36,6 @@ class _Metadata(_Versioned):
 
 
 def dump_model(model: ModelFile) -> bytes:
-    # One metadata key only: safetensors writes several in random order, which would change the hash.
     metadata = json.dumps(msgspec.to_builtins(_Metadata(FORMAT, model.classes, model.recipe)))
     return tensor_bytes.dump(model.tensors, {_METADATA_KEY: metadata})
 

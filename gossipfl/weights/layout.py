@@ -14,6 +14,7 @@ import msgspec
 from gossipfl.weights.tensor_bytes import Array
 
 MAX_VALUES = 2**29  # 2 GiB as float32
+_SMALL_VALUES = 2**22  # 16 MiB as float32
 _SHOWN = 4  # differing entries named in one message
 
 
@@ -45,6 +46,11 @@ class Layout:
     @property
     def size(self) -> int:
         return sum(spec.size for spec in self.tensors)
+
+    @property
+    def small(self) -> bool:
+        """Whether a few more copies of the model are no burden."""
+        return self.size <= _SMALL_VALUES
 
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(msgspec.to_builtins(self)).encode()).hexdigest()[:16]

@@ -53,6 +53,7 @@ class Packing:
                 self._append([spec])
         large_end = self.size // BLOCK
         self._append(spec for spec in weights if spec.size < BLOCK)
+        self.weights_size = self.size
         weights_end = self.size // BLOCK
         self._append(spec for spec in layout.tensors if spec.role is Role.BUFFER)
         end = self.size // BLOCK

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
+from typing import Mapping
 
 import numpy as np
 
 from gossipfl.weights.layout import Layout, Role
-from gossipfl.weights.tensor_bytes import Tensors
+from gossipfl.weights.tensor_bytes import Array, Tensors
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,32 @@ class OptimizerState:
 class Snapshot:
     tensors: Tensors
     optimizer: OptimizerState = field(default_factory=OptimizerState)
+
+
+@dataclass(frozen=True)
+class LiveView:
+    """What a snapshot would hold. The arrays may be the live ones, or be fetched from a GPU at each look."""
+
+    tensors: Mapping[str, Array]
+    outline: str
+    optimizer: Mapping[str, Array]
+
+    def copy_over(self, old: Snapshot) -> Snapshot:
+        """Reuses the old snapshot's memory, so that there are never two."""
+        optimizer = OptimizerState(self.outline, copied(self.optimizer, old.optimizer.tensors))
+        return Snapshot(copied(self.tensors, old.tensors), optimizer)
+
+
+def copied(tensors: Mapping[str, Array], room: Tensors | None = None) -> Tensors:
+    """Overwrites those arrays in `room` that fit and are writeable."""
+    copies = {}
+    for name, array in tensors.items():
+        old = room.get(name) if room else None
+        if old is None or (old.shape, old.dtype) != (array.shape, array.dtype) or not old.flags.writeable:
+            old = np.empty(array.shape, array.dtype)
+        old[...] = array
+        copies[name] = old
+    return copies
 
 
 def start_id(layout: Layout, tensors: Tensors) -> str:

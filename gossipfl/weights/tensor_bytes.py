@@ -17,18 +17,16 @@ _PICKLE_OR_ZIP = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK")
 
 
 def dump(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
-    # Some safetensors releases silently scramble arrays that are not C-contiguous.
-    contiguous = {name: np.require(array, requirements="C") for name, array in tensors.items()}
-    return safetensors.numpy.save(contiguous, metadata)
+    return b"".join(pieces(tensors, metadata))
 
 
-def pieces(tensors: Mapping[str, Array], metadata: dict[str, str]) -> Iterator[bytes]:
-    """What `dump` gives, in pieces that copy nothing.
+def pieces(tensors: Mapping[str, Array], metadata: dict[str, str] | None) -> Iterator[bytes]:
+    """A safetensors document, in pieces that copy nothing.
 
-    The library would hold two more copies of everything in memory, or write the file itself, which reports
-    no error number for a full disk.
+    The library's writer would hold two more copies of everything in memory, or write the file itself, which
+    reports no error number for a full disk. Some releases also scramble arrays that are not contiguous.
     """
-    header: dict[str, Any] = {"__metadata__": metadata}
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     arrays, start = [], 0
     for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # keeps each one aligned
         array = np.require(tensors[name], tensors[name].dtype.newbyteorder("<"), requirements="C")
@@ -36,7 +34,7 @@ def pieces(tensors: Mapping[str, Array], metadata: dict[str, str]) -> Iterator[b
         header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": [start, start + array.nbytes]}
         arrays.append(array.reshape(-1).view(np.uint8).data)
         start += array.nbytes
-    text = json.dumps(header).encode()
+    text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     yield from arrays

@@ -22,7 +22,7 @@ SAMPLES = {
     **{name: ("/a", "/a", Path("/a"), "/b") for name in ("project", "key_file", "crash_dumps", "data")},
     **dict.fromkeys(("port", "wait_for", "batch", "imgsz", "seed"), ("3", 3, 3, 5)),
     **dict.fromkeys(("timeout", "finish_timeout", "epochs", "lr"), ("2.5", 2.5, 2.5, 7)),
-    **dict.fromkeys(("no_mdns", "stay", "fresh"), ("yes", True, True, False)),
+    **dict.fromkeys(("no_mdns", "stay", "fresh", "local_batch_norm"), ("yes", True, True, False)),
     **{name: ("a, b", ["a", "b"], ("a", "b"), "c") for name in ("interface", "ignore", "classes")},
     "key": (KEY.text, KEY.text, KEY.text, OTHER_KEY.text),
     "peer": ("a,b:9", ["a", "b:9"], (Endpoint("a", DEFAULT_PORT), Endpoint("b", 9)), "c"),

@@ -5,21 +5,22 @@ import pytest
 
 from gossipfl.protocol.influence import mixing_weight
 from gossipfl.protocol.neighbours import MAX_NEIGHBOURS, Partners, neighbours
-from gossipfl.protocol.pace import CPU_SHARE, Pace
+from gossipfl.protocol.pace import CPU_SHARE, Pace, haste
 from tests.protocol.helpers import row
 
 IDS = [f"{random.Random(seed).getrandbits(64):016x}" for seed in range(200)]
 
 
-def graph(ids):
-    return {id: neighbours(id, set(ids) - {id}) for id in ids}
+def graph(ids, most=MAX_NEIGHBOURS):
+    return {id: neighbours(id, set(ids) - {id}, most) for id in ids}
 
 
-def test_neighbours_are_symmetric_bounded_and_connected_at_every_size():
+@pytest.mark.parametrize("most", [3, 4])
+def test_neighbours_are_symmetric_bounded_and_connected_at_every_size(most):
     for size in range(1, 201):
-        links = graph(IDS[:size])
+        links = graph(IDS[:size], most)
         for id, others in links.items():
-            assert id not in others and len(others) <= MAX_NEIGHBOURS
+            assert id not in others and len(others) <= most
             assert all(id in links[other] for other in others)
         reached, edge = set(), {IDS[0]}
         while edge:
@@ -31,6 +32,12 @@ def test_neighbours_are_symmetric_bounded_and_connected_at_every_size():
 def test_a_newcomer_changes_only_the_links_beside_it():
     before, after = graph(IDS[:50]), graph(IDS[:51])
     assert {id for id in before if before[id] != after[id]} == after[IDS[50]]
+
+
+def test_with_three_neighbours_a_newcomer_still_changes_few_links():
+    before, after = graph(IDS[:199], 3), graph(IDS, 3)
+    assert 2 <= sum(before[id] != after[id] for id in before) <= 10
+    assert sum(map(len, after.values())) > 2.7 * len(after)
 
 
 def test_partners_are_taken_in_turn():
@@ -94,6 +101,26 @@ def paced(pace, costs, now=0.0):
 @pytest.mark.parametrize("cost", [0.005, 0.1, 3.0])
 def test_exchanges_take_their_share_of_the_time(cost):
     assert 300 * cost / paced(Pace(), [cost] * 300) == pytest.approx(CPU_SHARE, rel=0.2)
+
+
+def test_haste_multiplies_the_share():
+    pace, now = Pace(), 0.0
+    for _ in range(300):
+        pace.spend(0.01, now, haste=8)
+        now += 0.01 + pace.wait(now + 0.01)
+    assert 3 / now == pytest.approx(8 * CPU_SHARE, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("progress", "their_speed", "expected"),
+    [(0.5, 15, 1), (0.5, 1, 1), (0.5, 30, 3), (0.5, 999, 8), (0.935, 10, 4), (0.99, 10, 8), (1, 10, 1)],
+)
+def test_a_node_hastens_near_the_end_and_beside_a_faster_one_but_only_for_other_data(
+    progress, their_speed, expected
+):
+    ours = row("a", speed=10.0, progress=progress, data_id="ours")
+    assert haste(ours, [row("b", speed=their_speed, data_id="theirs")]) == pytest.approx(expected)
+    assert haste(ours, [row("b", speed=their_speed, data_id="ours")]) == 1
 
 
 def test_a_new_node_may_dial_and_answer_at_once():

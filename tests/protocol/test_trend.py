@@ -19,8 +19,11 @@ def test_the_part_stays_well_below_one_in_a_large_fleet():
     assert 0.5 < part_carried(twin("a", 1), [twin("b", 1)] * 99) < 0.8
 
 
-def test_nothing_is_carried_among_different_data_after_training_or_before_speeds_are_known():
-    assert part_carried(twin("a", 1), [twin("b", 1), twin("c", 1, data_id="other")]) == 0
+def test_at_most_half_is_carried_among_different_data():
+    assert part_carried(twin("a", 1), [twin("b", 1), twin("c", 1, data_id="other")]) == 0.5
+
+
+def test_nothing_is_carried_after_training_or_before_speeds_are_known():
     assert part_carried(twin("a", 1, state=State.FINISHING), [twin("b", 1), twin("c", 1)]) == 0
     assert part_carried(twin("a", 0), [twin("b", 0)]) == 0
 

@@ -20,7 +20,7 @@ from gossipfl.weights import tensor_bytes
 )
 def test_arrays_keep_their_type_shape_and_bits(array):
     tensors = {"odd": np.ones(3, np.int8), "x": array, "é": array.T}
-    for data in (tensor_bytes.dump(tensors), b"".join(tensor_bytes.pieces(tensors, {}))):
+    for data in (tensor_bytes.dump(tensors), tensor_bytes.dump(tensors, {"note": "é"})):
         for name, loaded in tensor_bytes.load(data).items():
             given = tensors[name]
             assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (

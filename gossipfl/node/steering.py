@@ -1,0 +1,107 @@
+"""Adding pulls to the live model, and what helps it along where the nodes' data differ.
+
+Everything here runs in the trainer's thread.
+
+BatchNorm layers normalise each batch by its own statistics. Where nodes see different classes, each thus
+trains a different function, and their mean fits none. So for the last part of the budget such nodes hold
+the layers at their running statistics, which mixing then makes the same everywhere.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gossipfl.adapters.base import Adapter
+from gossipfl.node.options import NodeOptions
+from gossipfl.node.trainer import Trainer
+from gossipfl.observe.logs import Log
+from gossipfl.weights.drift import Drift
+from gossipfl.weights.layout import Layout
+from gossipfl.weights.mixing import Pull
+from gossipfl.weights.packing import Packing
+from gossipfl.weights.tensor_bytes import Array
+
+_HOLD_FROM = 0.6  # of the budget: by then a schedule has lowered the learning rate
+_COMPARISONS = 4  # one with each neighbour; chance differences cancel in their mean
+_HOLD_GAP = 0.04  # standard deviations between our means and the neighbours'
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """What the node knew when the pull arrived."""
+
+    unlike: bool  # we train, and so do peers with other data
+    progress: float
+    snapshot: Array | None  # what the pull was worked out from, if the drift is to learn from it
+    trend: float
+
+
+class Steering:
+    def __init__(
+        self, adapter: Adapter, layout: Layout, trainer: Trainer, options: NodeOptions, log: Log
+    ) -> None:
+        self.packing = Packing(layout)
+        self._adapter = adapter
+        self._trainer = trainer
+        self._log = log
+        self._may_hold = not options.local_batch_norm
+        # A large model could spare neither the memory nor the time.
+        self._drift = Drift(self.packing.weights_size) if layout.small else None
+        self._holding = False
+        self._gaps: list[Array] = []
+        trainer.after_step = self._after_step
+
+    @property
+    def corrects_drift(self) -> bool:
+        """Any thread may ask."""
+        return self._drift is not None
+
+    def apply(self, pull: Pull, occasion: Occasion) -> None:
+        if occasion.progress < _HOLD_FROM:  # new data or more epochs may have set it back
+            self.release()
+        elif occasion.unlike and self._may_hold and len(self._gaps) < _COMPARISONS:
+            self._compare_statistics(pull)
+        self._adapter.apply(self.packing, pull)
+        if self._drift and not occasion.unlike:
+            self._drift.clear()
+        elif self._drift and occasion.snapshot is not None:
+            end, rate = self.packing.weights_size, self._adapter.learning_rate()
+            self._drift.learn(
+                occasion.snapshot[:end], pull.flat[:end], self._trainer.samples, rate, occasion.trend
+            )
+
+    def model_replaced(self, *, diverged: bool) -> None:
+        if self._drift:
+            self._drift.clear()
+        if diverged and self._holding:  # without normalising, a high learning rate may be too high
+            self._may_hold = False
+            self.release()
+
+    def release(self) -> None:
+        if self._holding:
+            self._adapter.release_statistics()
+        self._holding, self._gaps = False, []
+
+    def _compare_statistics(self, pull: Pull) -> None:
+        self._gaps.append(self._adapter.statistics_gaps(self.packing, pull))
+        if len(self._gaps) < _COMPARISONS or not self._gaps[0].size:
+            return
+        gap = float(np.sqrt(np.mean(np.mean(self._gaps, axis=0) ** 2)))
+        if gap > _HOLD_GAP:
+            self._holding = True
+            self._log.info(
+                "BatchNorm held",
+                gap=gap,
+                detail="The nodes' data differ, so training goes on with the fleet's statistics.",
+            )
+
+    def _after_step(self) -> None:
+        if self._holding:
+            self._adapter.hold_statistics()
+        drift, trainer = self._drift, self._trainer
+        if drift and trainer.samples >= drift.due:
+            with trainer.timed():
+                factor = drift.portion(trainer.samples, self._adapter.learning_rate())
+                self._adapter.nudge(self.packing, drift.flat, factor)

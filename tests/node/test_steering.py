@@ -1,0 +1,95 @@
+import pytest
+import torch
+from torch import nn
+
+from gossipfl.adapters.base import adapt
+from gossipfl.node.options import NodeOptions
+from gossipfl.node.steering import Occasion, Steering
+from gossipfl.node.trainer import Trainer
+from gossipfl.observe.logs import make_log
+from gossipfl.weights.layout import Layout
+from gossipfl.weights.mixing import Pull
+from tests.adapters.models import each_device
+
+
+class Steered:
+    def __init__(self, device="cpu", **options):
+        self.model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.BatchNorm1d(2)).to(device)
+        self.model[2].eval()  # frozen by the user
+        adapter, self.trainer = adapt(self.model, torch.optim.SGD(self.model.parameters(), 0.1)), Trainer()
+        log = make_log("error", "text")
+        self.steering = Steering(adapter, Layout(adapter.specs), self.trainer, NodeOptions(**options), log)
+
+    def pull(self, *, their_mean=1.0, progress=0.7, unlike=True):
+        flat = self.steering.packing.zeros()
+        values = {"0.bias": 1, "1.running_mean": their_mean, "1.running_var": 1, "2.running_var": 1}
+        for slot in self.steering.packing.slots:
+            slot.view(flat)[...] = values.get(slot.spec.name, 0)
+        self.steering.apply(Pull(flat, 0.5), Occasion(unlike, progress, flat * 0, trend=0))
+        self.trainer.step(10)
+
+    def meet_neighbours(self, **how):
+        for _ in range(4):
+            self.pull(**how)
+
+    def modes(self):
+        return [layer.training for layer in self.model]
+
+    def pushed_in_a_step(self):
+        before = self.model[0].bias.detach().clone()
+        self.trainer.step(10)
+        return float((self.model[0].bias.detach() - before).mean())
+
+
+def test_statistics_that_differ_are_held_late_in_a_run_and_released_after_it():
+    node = Steered()
+    node.meet_neighbours(progress=0.4)
+    assert node.modes() == [True, True, False]
+    node.meet_neighbours()
+    assert node.modes() == [True, False, False]
+    node.model[1].train()
+    node.trainer.step(10)
+    assert node.modes() == [True, False, False]
+    node.steering.release()
+    node.trainer.step(10)
+    assert node.modes() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "pull"),
+    [({}, {"their_mean": 0.02}), ({}, {"unlike": False}), ({"local_batch_norm": True}, {})],
+)
+def test_statistics_are_left_alone_when_they_agree_or_the_user_says_so(options, pull):
+    node = Steered(**options)
+    node.meet_neighbours(**pull)
+    assert node.modes() == [True, True, False]
+
+
+def test_a_larger_budget_releases_the_statistics_and_divergence_does_so_for_good():
+    node = Steered()
+    node.meet_neighbours()
+    node.meet_neighbours(progress=0.3)
+    assert node.model[1].training
+    node.meet_neighbours()
+    assert not node.model[1].training
+    node.steering.model_replaced(diverged=True)
+    node.meet_neighbours(their_mean=5)
+    assert node.model[1].training
+
+
+@each_device
+def test_steady_pulls_from_other_data_go_on_between_exchanges_until_the_model_is_replaced(device):
+    node = Steered(device)
+    for _ in range(3):
+        node.pull()
+    assert node.pushed_in_a_step() == pytest.approx(0.2 + 0.9 * 0.2)
+    node.pull()
+    node.steering.model_replaced(diverged=False)
+    assert node.pushed_in_a_step() == 0
+
+
+def test_pulls_from_the_same_data_leave_no_correction():
+    node = Steered()
+    for _ in range(3):
+        node.pull(unlike=False)
+    assert node.pushed_in_a_step() == 0
