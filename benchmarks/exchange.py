@@ -7,8 +7,9 @@ Time is the median over the rounds, each taken at its slower end. A rival's roun
 pauses between exchanges, so its round is the time it logs from the handshake to handing over the pull.
 
 CPU and bytes are the kernel's counts for all processes on both hosts, over all the rounds, divided by
-their number; only the CPU that made the noise is subtracted. gossipfl is thus also charged for its
-pauses: the member table, checkpoints, and a call of `step()` every 5 ms.
+their number; only the CPU of the stand-in for training is subtracted, which makes the noise and sleeps
+between steps. gossipfl is thus also charged for its pauses: the member table, good snapshots, checkpoints,
+and a call of `step()` every 5 ms.
 
 "Gap left" shows that averaging took place: the distance between the hosts' weights after a round, as a
 share of the distance before it. Processes may use every core, with one compute thread each.
@@ -64,13 +65,15 @@ def measure(contender: str, job: RoundsJob, mbit: float | None, rounds: int) -> 
             crew.ask("perturb")
             average(crew)
 
-        times, gaps, noise_cpu = [], [], 0.0
+        times, gaps, stand_in_cpu = [], [], 0.0
         logged_before = len(crew.workers[0].exchanges())
         bytes_before, cpu_before = crew.bytes_sent(), cpu_seconds(crew.hosts)
         for _ in range(rounds):
-            noise_cpu += sum(crew.ask("perturb"))
+            stand_in_cpu += sum(crew.ask("perturb"))
             gap = math.dist(*crew.ask("sample"))
-            times.append(average(crew))
+            seconds, waiting_cpu = average(crew)
+            times.append(seconds)
+            stand_in_cpu += waiting_cpu
             gaps.append(math.dist(*crew.ask("sample")) / gap)
         if median(gaps) > MAX_GAP_LEFT:
             raise WorkerError(f"{contender} did not average the weights; see {crew.workers[0].log}")
@@ -78,7 +81,7 @@ def measure(contender: str, job: RoundsJob, mbit: float | None, rounds: int) -> 
         made = max(rounds, len(crew.workers[0].exchanges()) - logged_before)
         return Result(
             seconds=median(times),
-            cpu_seconds=(cpu_seconds(crew.hosts) - cpu_before - noise_cpu) / made,
+            cpu_seconds=(cpu_seconds(crew.hosts) - cpu_before - stand_in_cpu) / made,
             wire_bytes=(crew.bytes_sent() - bytes_before) / made,
             gap_left=median(gaps),
             added_peak_bytes=max(peak_bytes(pid) - before for pid, before in bare.items()),
@@ -86,16 +89,17 @@ def measure(contender: str, job: RoundsJob, mbit: float | None, rounds: int) -> 
         )
 
 
-def _call_average(crew: Crew) -> float:
-    return max(crew.ask("average"))
+def _call_average(crew: Crew) -> tuple[float, float]:
+    """The round's time, and the CPU of the stand-in for training."""
+    return max(seconds for seconds, _ in crew.ask("average")), 0.0
 
 
-def _await_exchange(crew: Crew) -> float:
+def _await_exchange(crew: Crew) -> tuple[float, float]:
     seen = {worker: len(worker.exchanges()) for worker in crew.workers}
     crew.tell("average")
     crew.wait_until(lambda: all(len(worker.exchanges()) > n for worker, n in seen.items()), "an exchange")
-    crew.ask("stop")
-    return max(worker.exchanges()[n]["seconds"] for worker, n in seen.items())
+    waiting_cpu = sum(cpu for _, cpu in crew.ask("stop"))
+    return max(worker.exchanges()[n]["seconds"] for worker, n in seen.items()), waiting_cpu
 
 
 def _print(title: str, results: dict[str, Result]) -> None:

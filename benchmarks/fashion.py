@@ -50,10 +50,11 @@ def batches(
 @torch.no_grad()
 def accuracy(model: nn.Module, samples: Samples) -> float:
     """From 0 to 1."""
-    was_training = model.training
+    modes = [(module, module.training) for module in model.modules()]
     model.eval()
     guesses = torch.cat([model(images).argmax(1) for images in samples.images.split(SCORING_BATCH)])
-    model.train(was_training)
+    for module, mode in modes:
+        module.training = mode
     return int((guesses == samples.labels).sum()) / len(samples)
 
 

@@ -56,10 +56,12 @@ class Case:
     epochs: int
     mbit: float | None
     contenders: tuple[str, ...]
+    slowness: float = 1
 
 
 CASES = {
     "small": Case("50k", 7, None, ("unconnected", "gossipfl")),
+    "uneven": Case("50k", 7, None, ("gossipfl",), slowness=10),
     "100": Case("2M", 2, 100, ON_SLOW_LINKS),
     "20": Case("2M", 2, 20, ON_SLOW_LINKS),
 }
@@ -138,6 +140,7 @@ def _row(contender: str, results: dict[str, list[Result]]) -> list[str]:
 
 def _print(case: Case, results: dict[str, list[Result]]) -> None:
     link = f"{case.mbit} Mbit/s" if case.mbit else "unshaped"
+    link += f", speeds {case.slowness:g}:1" if case.slowness > 1 else ""
     print_table(
         f"{case.model} weights, {link}; target {mean(result.target for result in results['single']):.2%}",
         [
@@ -156,7 +159,7 @@ def _print(case: Case, results: dict[str, list[Result]]) -> None:
 
 @click.command(help=__doc__)
 @names_option("--only", WORKERS, "The contenders to run. The single node always runs: it sets the target.")
-@names_option("--cases", CASES, "The small model unshaped, or the 2 M model at that many Mbit/s.")
+@names_option("--cases", CASES, "The small model, at equal speeds or 10:1; the 2 M one at that many Mbit/s.")
 @click.option("--seeds", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--epochs", type=click.IntRange(1), help="Replaces each case's own budget.")
 @click.option("--cap", type=click.FloatRange(0, min_open=True), default=4.0, show_default=True)
@@ -192,9 +195,8 @@ def main(
             results[name]["single"].append(judge(single, single))
             for contender in contenders:
                 codec = "blockwise" if contender == "hivemind-8bit" else "none"
-                curve = train(
-                    contender, replace(job, codec=codec, cap_seconds=cap * single[-1].seconds), case.mbit
-                )
+                ours = replace(job, codec=codec, cap_seconds=cap * single[-1].seconds, slowness=case.slowness)
+                curve = train(contender, ours, case.mbit)
                 results[name][contender].append(judge(curve, single))
         _print(case, results[name])
         save_results("speedup", results)

@@ -6,6 +6,9 @@ Both train the same model from the same start, on the same split, samples and sc
 20 steps and every epoch, and the better mean counts. gossipfl is the shipped node in virtual time on
 100 Mbit/s links; what a step and an exchange cost is first measured between two real nodes, so it exchanges
 as often as it would on this machine with a core for each node.
+
+Some trials are then repeated, for one seed, with real processes on hosts of their own. These share the
+machine's cores, so their pace and their time are scaled by the part of a core that each one gets.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ import click
 
 from benchmarks.accuracy.contenders import FEDAVG_ROUNDS, score
 from benchmarks.accuracy.costs import measure_costs
+from benchmarks.accuracy.real import run_real
 from benchmarks.accuracy.trials import Score, Trial
 from benchmarks.report import announce, data_option, names_option, print_table, require_hosts, save_results
 
@@ -29,43 +33,41 @@ TRIALS = {
     "2-classes-sgd": Trial("batchnorm", "classes:2", "sgd", EPOCHS),
     "2-classes-adamw": Trial("batchnorm", "classes:2", "adamw", EPOCHS),
     "niid-bench": Trial("niid", "niid", "niid", 50, speeds=(1,) * 10),
-    "speeds-1111": Trial("niid", "classes:2", "sgd", EPOCHS, speeds=(1, 1, 1, 1)),
-    "speeds-10111": Trial("niid", "classes:2", "sgd", EPOCHS, speeds=(10, 1, 1, 1)),
+    "speeds-1111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(1, 1, 1, 1)),
+    "speeds-10111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(10, 1, 1, 1)),
 }
+CONFIRMED = ("dirichlet-adamw", "2-classes-sgd", "niid-bench", "speeds-10111")
+EQUAL_SPEEDS = "speeds-1111"  # FedAvg's accuracy does not depend on the speeds, so it runs only once
+PLOTTED = "2-classes-sgd"
 
 
-def row(name: str, scores: dict[str, list[Score]]) -> list[str]:
+def row(name: str, scores: dict[str, list[Score]], ours: str) -> list[str]:
     def average(contender: str, figure: str) -> float:
         return mean(getattr(each, figure) for each in scores[contender])
 
-    better = max(FEDAVG_ROUNDS, key=lambda contender: average(contender, "final"))
-    return [
-        name,
-        f"{average(better, 'final'):.1%}",
-        better,
-        f"{average('gossipfl', 'final'):.1%}",
-        f"{average('gossipfl', 'worst_node'):.1%}",
-        f"{average('gossipfl', 'steps_per_exchange'):.0f}",
-        *(
-            f"{average('gossipfl', figure) / average(better, figure):.2f}x"
-            for figure in ("seconds", "bytes_per_node")
-        ),
-    ]
+    figures = [f"{average(ours, 'final'):.1%}", f"{average(ours, 'worst_node'):.1%}"]
+    figures.append(f"{average(ours, 'steps_per_exchange'):.0f}")
+    if name != EQUAL_SPEEDS:
+        better = max(FEDAVG_ROUNDS, key=lambda contender: average(contender, "final"))
+        figures += [f"{average(better, 'final'):.1%}", better]
+        figures += [f"{average(ours, f) / average(better, f):.2f}x" for f in ("seconds", "bytes_per_node")]
+    return [name if ours == "gossipfl" else f"{name}, real processes, one seed", *figures]
 
 
 @click.command(help=__doc__)
 @names_option("--only", TRIALS, "The trials to run.")
 @click.option("--seeds", type=click.IntRange(1), default=3, show_default=True, help="NIID-Bench takes one.")
+@click.option("--no-real", is_flag=True, help="Leave out the runs with real processes.")
 @data_option
-def main(only: list[str], seeds: int, data: str) -> None:
+def main(only: list[str], seeds: int, no_real: bool, data: str) -> None:
     require_hosts()
     kinds = dict.fromkeys((TRIALS[name].model, TRIALS[name].optimizer) for name in only)
     costs = {kind: measure_costs(*kind, data) for kind in kinds}
     announce(str(costs))
     jobs = [
-        (name, contender, replace(TRIALS[name], seed=seed, data=data))
+        (name, contender, replace(TRIALS[name], seed=seed, data=data, with_curve=name == PLOTTED))
         for name in only
-        for contender in ("gossipfl", *FEDAVG_ROUNDS)
+        for contender in ("gossipfl", *(() if name == EQUAL_SPEEDS else FEDAVG_ROUNDS))
         for seed in range(1 if name == "niid-bench" else seeds)
     ]
     results: dict[str, dict[str, list[Score]]] = {name: {} for name in only}
@@ -74,8 +76,13 @@ def main(only: list[str], seeds: int, data: str) -> None:
         for (name, contender, trial), result in zip(jobs, pool.imap(score, work)):
             announce(f"{name}, {contender}, seed {trial.seed}: {result.final:.2%}")
             results[name].setdefault(contender, []).append(result)
-    columns = ["", "FedAvg", "averaging", "gossipfl", "Worst node", "Steps per exchange", "Time", "Bytes"]
-    print_table(f"Test accuracy, mean of {seeds} seeds", columns, [row(name, results[name]) for name in only])
+    rows = [row(name, results[name], "gossipfl") for name in only]
+    for name in (name for name in CONFIRMED if name in only and not no_real):
+        announce(f"{name}, real processes")
+        results[name]["real"] = [run_real(replace(TRIALS[name], data=data))]
+        rows.append(row(name, {contender: scores[:1] for contender, scores in results[name].items()}, "real"))
+    columns = ["", "gossipfl", "Worst node", "Steps per exchange", "FedAvg", "averaging", "Time", "Bytes"]
+    print_table(f"Test accuracy, mean of {seeds} seeds", columns, rows)
     save_results("accuracy", results)
 
 

@@ -41,7 +41,9 @@ def measure_costs(model: str, optimizer: str, data: str) -> Costs:
     ]
     options = {"key": new_key().text, "wait_for": 2, "log_level": "debug"}
     with tempfile.TemporaryDirectory() as folder, Lan() as lan:
-        nodes = [NodeProcess(Path(folder) / name, command, lan.add_host(), **options) for name in "ab"]
+        nodes = [
+            NodeProcess(Path(folder) / name, [*command, name], lan.add_host(), **options) for name in "01"
+        ]
         for node in nodes:
             node.result()
         # The later ones are the closing exchanges, which find the caches warm.
@@ -50,15 +52,15 @@ def measure_costs(model: str, optimizer: str, data: str) -> Costs:
     return Costs(step_seconds, statistics.median(event["cpu_seconds"] for event in exchanges))
 
 
-def _train(model: str, optimizer: str, data: str) -> None:
+def _train(model: str, optimizer: str, data: str, node: str) -> None:
     torch.set_flush_denormal(True)
-    learner, times = Learner(Trial(model, "same", optimizer, 1, data=data), 0), []
-    with gossipfl.join(learner.model, learner.optimizer, samples=learner.samples) as node:
+    learner, times = Learner(Trial(model, "classes:2", optimizer, 1, data=data), int(node)), []
+    with gossipfl.join(learner.model, learner.optimizer, samples=learner.samples) as member:
         while sum(times) < SECONDS:
             began = time.thread_time()
             samples = learner.step(0.5)
             times.append(time.thread_time() - began)
-            node.step(samples)
+            member.step(samples)
     print(statistics.median(times))
 
 

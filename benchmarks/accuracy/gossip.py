@@ -6,8 +6,9 @@ import asyncio
 import random
 import tempfile
 from pathlib import Path
+from statistics import mean
 
-from benchmarks.accuracy.trials import Learner, Score, Trial
+from benchmarks.accuracy.trials import CURVE_POINTS, CURVE_SAMPLES, MBIT, Learner, Point, Score, Trial
 from gossipfl.adapters.base import adapt
 from gossipfl.node.opening import Enrolment
 from gossipfl.node.options import NodeOptions
@@ -15,37 +16,53 @@ from tests.virtual import VirtualNetwork, VirtualNode, run_virtually
 
 
 def run_gossip(trial: Trial, step_seconds: float, exchange_seconds: float) -> Score:
-    """A node of speed 1 spends `step_seconds` on a step and `exchange_seconds` of CPU on an exchange."""
+    """The fastest node spends `step_seconds` on a step and `exchange_seconds` of CPU on an exchange."""
     with tempfile.TemporaryDirectory() as folder:
         return run_virtually(_fleet(trial, Path(folder), step_seconds, exchange_seconds))
 
 
 async def _fleet(trial: Trial, folder: Path, step_seconds: float, exchange_seconds: float) -> Score:
-    network, clock = VirtualNetwork(), asyncio.get_running_loop().time
+    network, clock = VirtualNetwork(bytes_per_second=MBIT * 1e6 / 8), asyncio.get_running_loop().time
     options = NodeOptions(wait_for=len(trial.speeds), no_mdns=True, log_level="error")
     rng = random.Random(trial.seed)
     learners = [Learner(trial, index) for index in range(len(trial.speeds))]
     nodes = [
-        VirtualNode(network, options, folder / str(index), rng.getrandbits(32), exchange_seconds / speed)
-        for index, speed in enumerate(trial.speeds)
+        VirtualNode(
+            network,
+            options,
+            folder / str(index),
+            rng.getrandbits(32),
+            exchange_seconds * trial.slowness(index),
+        )
+        for index in range(len(trial.speeds))
     ]
+    curve: list[Point] = []
+
+    def sent() -> float:
+        return mean(node.bytes_sent for node in nodes)
+
+    def note(progress: float) -> None:
+        if trial.with_curve and progress * CURVE_POINTS >= len(curve) + 1:
+            curve.append(Point(clock(), sent(), mean(each.accuracy(CURVE_SAMPLES) for each in learners)))
 
     async def train(index: int) -> tuple[float, int, int]:
         node, learner, steps = nodes[index], learners[index], 0
         data_id = "same" if trial.split == "same" else str(index)
         adapter = adapt(learner.model, learner.optimizer)
         await node.enrol(Enrolment(adapter, learner.samples, data_id=data_id, epochs=trial.epochs))
+        charged = 0.0
         while not node.done:
             # Exchanges take their CPU time from training, as they do on one core.
-            spent = node.context.cpu_seconds()
-            await asyncio.sleep(step_seconds / trial.speeds[index] * rng.uniform(0.9, 1.1))
-            await asyncio.sleep(node.context.cpu_seconds() - spent)
+            owed, charged = node.context.cpu_seconds() - charged, node.context.cpu_seconds()
+            await asyncio.sleep(owed + step_seconds * trial.slowness(index) * rng.uniform(0.9, 1.1))
             node.trainer.step(learner.step(node.progress))
             steps += 1
+            note(node.progress)
         own, exchanges = learner.accuracy(), node.core.totals().exchanges
         await node.finish()
         return own, steps, exchanges
 
     own, steps, exchanges = zip(*await asyncio.gather(*map(train, range(len(nodes)))))
-    sent = sum(node.bytes_sent for node in nodes) / len(nodes)
-    return Score(learners[0].accuracy(), min(own), clock(), sent, sum(steps) / max(sum(exchanges), 1))
+    return Score(
+        learners[0].accuracy(), min(own), clock(), sent(), sum(steps) / max(sum(exchanges), 1), tuple(curve)
+    )

@@ -15,6 +15,9 @@ from benchmarks import fashion, models
 from gossipfl.tasks.data import Split, partition
 
 BATCH = 64
+MBIT = 100
+CURVE_POINTS = 10
+CURVE_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,19 @@ class Trial:
     epochs: float
     speeds: tuple[float, ...] = (1,) * 8
     seed: int = 0
+    with_curve: bool = False
     data: str = fashion.DEFAULT_FOLDER
+
+    def slowness(self, node: int) -> float:
+        """The fastest node is as fast as this machine."""
+        return max(self.speeds) / self.speeds[node]
+
+
+@dataclass(frozen=True)
+class Point:
+    seconds: float
+    bytes_per_node: float
+    accuracy: float  # of the nodes' own models, on the first test images
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,7 @@ class Score:
     seconds: float  # virtual
     bytes_per_node: float
     steps_per_exchange: float
+    curve: tuple[Point, ...] = ()
 
 
 @lru_cache(maxsize=4)
@@ -61,8 +77,8 @@ def make_model(name: str, seed: int) -> nn.Module:
         )
     elif name == "batchnorm":
         model = nn.Sequential(
-            *(nn.Conv2d(1, 16, 5, 2, 2), nn.BatchNorm2d(16), nn.ReLU()),
-            *(nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()),
+            *(nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.MaxPool2d(2), nn.ReLU()),
+            *(nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.ReLU()),
             *(nn.Flatten(), nn.Linear(32 * 7 * 7, 32), nn.ReLU(), nn.Linear(32, 10)),
         )
     else:
@@ -94,7 +110,9 @@ class Learner:
 
     def __init__(self, trial: Trial, node: int) -> None:
         train = load(trial.data, "train", trial.model == "niid")
-        index = split_indices(trial, train.labels.numpy())[node]
+        parts = split_indices(trial, train.labels.numpy())
+        index = parts[node]
+        self._classes = train.labels[np.concatenate(parts)].unique()
         self.samples = len(index)
         self.model = make_model(trial.model, trial.seed)
         self.optimizer = _optimizer(trial.optimizer, self.model)
@@ -113,8 +131,11 @@ class Learner:
         self.optimizer.step()
         return len(labels)
 
-    def accuracy(self) -> float:
-        return fashion.accuracy(self.model, load(self._trial.data, "t10k", self._trial.model == "niid"))
+    def accuracy(self, samples: int | None = None) -> float:
+        """On the classes that the fleet holds: four nodes with two each hold only eight."""
+        test = load(self._trial.data, "t10k", self._trial.model == "niid")
+        index = torch.isin(test.labels, self._classes).nonzero().flatten()[:samples]
+        return fashion.accuracy(self.model, fashion.Samples(test.images[index], test.labels[index]))
 
 
 def _optimizer(name: str, model: nn.Module) -> Any:

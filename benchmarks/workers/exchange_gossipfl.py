@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from benchmarks.workers.channel import Channel
 from benchmarks.workers.rounds import RoundsJob, make_weights, serve_rounds
 
@@ -25,12 +27,16 @@ def main() -> None:
         log_format="json",
     ) as node:
 
-        def average() -> None:
+        def average() -> float:
             """Steps until the benchmark has seen the exchange in both logs."""
-            while not channel.has_order(within=STEP_SECONDS):
-                node.step(1)
+            waiting, ordered = 0.0, False
+            while not ordered:
+                began = time.thread_time()
+                ordered = channel.has_order(within=STEP_SECONDS)
+                waiting += time.thread_time() - began
+                node.step(1)  # the last one applies the pull, if it has only just arrived
             channel.order()
-            node.step(1)  # applies the pull, if it has only just arrived
+            return waiting
 
         serve_rounds(channel, weights, average)
 

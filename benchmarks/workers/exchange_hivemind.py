@@ -24,7 +24,11 @@ def main() -> None:
         compression=CODECS[job.codec](),
         start=True,
     )
-    serve_rounds(channel, {name: tensor.numpy() for name, tensor in tensors.items()}, averager.step)
+
+    def average() -> None:
+        averager.step()
+
+    serve_rounds(channel, {name: tensor.numpy() for name, tensor in tensors.items()}, average)
 
 
 if __name__ == "__main__":

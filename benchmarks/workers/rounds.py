@@ -30,8 +30,11 @@ def make_weights(job: RoundsJob) -> Weights:
     return {f"layer{i}": WEIGHT_SPREAD * random.standard_normal(size, np.float32) for i in range(TENSORS)}
 
 
-def serve_rounds(channel: Channel, weights: Weights, average: Callable[[], None]) -> None:
-    """Obeys "perturb", "average" and "sample" until the benchmark ends the process."""
+def serve_rounds(channel: Channel, weights: Weights, average: Callable[[], float | None]) -> None:
+    """Obeys "perturb", "average" and "sample" until the benchmark ends the process.
+
+    `average` may return CPU seconds that it spent standing in for a trainer.
+    """
     random = np.random.default_rng(1 + channel.rank)
     channel.reply("ready")
     while True:
@@ -43,7 +46,7 @@ def serve_rounds(channel: Channel, weights: Weights, average: Callable[[], None]
             channel.reply(time.thread_time() - start)
         elif order == "average":
             start = time.monotonic()
-            average()
-            channel.reply(time.monotonic() - start)
+            stand_in_cpu = average() or 0.0
+            channel.reply([time.monotonic() - start, stand_in_cpu])
         else:
             channel.reply([float(value) for tensor in weights.values() for value in tensor[[0, -1]]])

@@ -1,5 +1,7 @@
 """Trains as a gossipfl node with default settings."""
 
+import time
+
 import gossipfl
 from benchmarks.fashion import TRAINING_SAMPLES
 from benchmarks.workers.channel import Channel
@@ -10,6 +12,7 @@ def main() -> None:
     channel = Channel()
     job = TrainingJob(**channel.job)
     trainer = Trainer(channel, job)
+    slowness = job.slowness if channel.rank else 1
     with gossipfl.join(
         trainer.model,
         trainer.optimizer,
@@ -25,7 +28,10 @@ def main() -> None:
         while not node.done:
             progress = node.progress
             recorder.note(progress)
+            began = time.thread_time()
             trainer.step(progress)
+            if slowness > 1:
+                time.sleep((slowness - 1) * (time.thread_time() - began))
             node.step(BATCH)
         recorder.note(1)
         recorder.keep(1)

@@ -28,6 +28,7 @@ class TrainingJob:
     epochs: int
     seed: int = 0
     cap_seconds: float | None = None
+    slowness: float = 1  # of the second node
     codec: str = "none"  # hivemind's alone, like the next
     samples_per_round: int = 0
 
