@@ -26,6 +26,7 @@ SAMPLES = {
     **{name: ("a, b", ["a", "b"], ("a", "b"), "c") for name in ("interface", "ignore", "classes")},
     "key": (KEY.text, KEY.text, KEY.text, OTHER_KEY.text),
     "peer": ("a,b:9", ["a", "b:9"], (Endpoint("a", DEFAULT_PORT), Endpoint("b", 9)), "c"),
+    "yolo": ("a=1, b=[2, 3]", ["a=1", "b=[2, 3]"], ("a=1", "b=[2, 3]"), "c=4"),
     "bits": ("8", 8, 8, 16),
     "max_bandwidth": ("8", 8, 1e6, 16),
     "log_level": ("DEBUG", "debug", "debug", "error"),

@@ -16,6 +16,9 @@ class AveragedAdapter(TorchAdapter):
     def __init__(self, model: Any, optimizer: Any, ema: Any) -> None:
         super().__init__(model, optimizer)
         self._plain_model, self._ema = getattr(model, "_orig_mod", model), ema
+        # What is frozen must stay the same to the bit, and its average is off by rounding.
+        state = self._plain_model.state_dict(keep_vars=True)
+        self._trained = [name for name in state if _is_trained(self._plain_model, name, state[name])]
 
     def load(self, tensors: Tensors) -> None:
         super().load(tensors)
@@ -27,10 +30,11 @@ class AveragedAdapter(TorchAdapter):
         """Makes the average the live model, so that the finish mixes the nodes' averages."""
         self._ema.update(self._plain_model)  # takes in the pulls since the last step
         smooth = self._ema.ema.state_dict()
-        for name, tensor in self._plain_model.state_dict(keep_vars=True).items():
-            layer = self._plain_model.get_submodule(name.rpartition(".")[0])
-            # What is frozen must stay the same to the bit, and its average is off by rounding.
-            trained = tensor.requires_grad if isinstance(tensor, torch.nn.Parameter) else layer.training
-            if trained and tensor.is_floating_point():
-                tensor.data.copy_(smooth[name])
+        self._plain_model.load_state_dict({name: smooth[name] for name in self._trained}, strict=False)
         self._ema.updates = 0
+
+
+def _is_trained(model: Any, name: str, tensor: torch.Tensor) -> bool:
+    if isinstance(tensor, torch.nn.Parameter):
+        return tensor.requires_grad
+    return tensor.is_floating_point() and bool(model.get_submodule(name.rpartition(".")[0]).training)
