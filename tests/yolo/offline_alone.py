@@ -121,7 +121,8 @@ def test_a_merge_survives_a_step_at_rate_0_and_a_replaced_model_replaces_the_ave
     adapter.load(before)
     optimizer.step()
     adapter.take_average()
-    assert all(np.allclose(array, before[key]) for key, array in adapter.tensors().items())
+    for key, array in adapter.tensors().items():
+        np.testing.assert_allclose(array, before[key], rtol=1e-5, atol=1e-8, err_msg=key)
 
 
 def test_each_piece_of_a_batch_keeps_the_boxes_of_its_images():

@@ -29,8 +29,9 @@ class AveragedAdapter(TorchAdapter):
     def take_average(self) -> None:
         """Makes the average the live model, so that the finish mixes the nodes' averages."""
         self._ema.update(self._plain_model)  # takes in the pulls since the last step
-        smooth = self._ema.ema.state_dict()
-        self._plain_model.load_state_dict({name: smooth[name] for name in self._trained}, strict=False)
+        live, smooth = self._plain_model.state_dict(), self._ema.ema.state_dict()
+        for name in self._trained:
+            live[name].copy_(smooth[name])
         self._ema.updates = 0
 
 
