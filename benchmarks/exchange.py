@@ -9,7 +9,7 @@ pauses between exchanges, so its round is the time it logs from the handshake to
 CPU and bytes are the kernel's counts for all processes on both hosts, over all the rounds, divided by
 their number; only the CPU of the stand-in for training is subtracted, which makes the noise and sleeps
 between steps. gossipfl is thus also charged for its pauses: the member table, good snapshots, checkpoints,
-and a call of `step()` every 5 ms.
+and a call of `step()` every 20 ms.
 
 "Gap left" shows that averaging took place: the distance between the hosts' weights after a round, as a
 share of the distance before it. Processes may use every core, with one compute thread each.

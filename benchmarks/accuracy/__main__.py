@@ -17,6 +17,7 @@ import multiprocessing
 import os
 from dataclasses import replace
 from statistics import mean
+from unittest import mock
 
 import click
 
@@ -28,16 +29,18 @@ from benchmarks.report import announce, data_option, names_option, print_table, 
 
 EPOCHS = 5
 TRIALS = {
+    "niid-bench": Trial("niid", "niid", "niid", 50, speeds=(1,) * 10),
     "dirichlet-sgd": Trial("batchnorm", "dirichlet:0.1", "sgd", EPOCHS),
     "dirichlet-adamw": Trial("batchnorm", "dirichlet:0.1", "adamw", EPOCHS),
     "2-classes-sgd": Trial("batchnorm", "classes:2", "sgd", EPOCHS),
     "2-classes-adamw": Trial("batchnorm", "classes:2", "adamw", EPOCHS),
-    "niid-bench": Trial("niid", "niid", "niid", 50, speeds=(1,) * 10),
     "speeds-1111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(1, 1, 1, 1)),
     "speeds-10111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(10, 1, 1, 1)),
 }
 CONFIRMED = ("dirichlet-adamw", "2-classes-sgd", "niid-bench", "speeds-10111")
 EQUAL_SPEEDS = "speeds-1111"  # FedAvg's accuracy does not depend on the speeds, so it runs only once
+# Spares the virtual runs a third of their real time, and has no bearing on their clock.
+KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**30))
 PLOTTED = "2-classes-sgd"
 
 
@@ -71,13 +74,18 @@ def main(only: list[str], seeds: int, no_real: bool, data: str) -> None:
         for seed in range(1 if name == "niid-bench" else seeds)
     ]
     results: dict[str, dict[str, list[Score]]] = {name: {} for name in only}
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+    with mock.patch.dict(os.environ, KEEP_FREED_MEMORY):
+        pool = multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0)))
+    with pool:
         work = [(trial, contender, costs[trial.model, trial.optimizer]) for _, contender, trial in jobs]
         for (name, contender, trial), result in zip(jobs, pool.imap(score, work)):
-            announce(f"{name}, {contender}, seed {trial.seed}: {result.final:.2%}")
+            announce(
+                f"{name}, {contender}, seed {trial.seed}: {result.final:.2%}, worst {result.worst_node:.2%}"
+            )
             results[name].setdefault(contender, []).append(result)
     rows = [row(name, results[name], "gossipfl") for name in only]
     for name in (name for name in CONFIRMED if name in only and not no_real):
+        save_results("accuracy", results)
         announce(f"{name}, real processes")
         results[name]["real"] = [run_real(replace(TRIALS[name], data=data))]
         rows.append(row(name, {contender: scores[:1] for contender, scores in results[name].items()}, "real"))

@@ -7,7 +7,7 @@ import time
 from benchmarks.workers.channel import Channel
 from benchmarks.workers.rounds import RoundsJob, make_weights, serve_rounds
 
-STEP_SECONDS = 0.005
+STEP_SECONDS = 0.02
 SAMPLES = 60_000
 
 

@@ -18,6 +18,7 @@ from gossipfl.weights import codec, guards, tensor_bytes
 from gossipfl.weights.mixing import Mixer, Terms
 from gossipfl.weights.references import References
 
+_BUFFERED_BYTES = 2**16  # both sides can send this much before either reads
 _SLOW_COPY_BYTES_PER_SECOND = 5e6  # allows a small board the time to serialise, check or save a model
 
 
@@ -101,22 +102,27 @@ class Transfers:
 
         A part is coded on the event loop: it takes about a millisecond, and a thread would add half again.
         """
-        parts, encoded = range(len(self._packing.parts)), asyncio.Semaphore(0)
+        parts, first = len(self._packing.parts), self._encode(mixer, 0)
+        encoded = asyncio.Semaphore(1)
 
         async def send() -> None:
-            for index in parts:
-                if index:
-                    await asyncio.sleep(0)
+            await channel.send(first)
+            for index in range(1, parts):
+                await asyncio.sleep(0)
                 data = self._encode(mixer, index)
                 encoded.release()
                 await channel.send(data)
 
         async def receive() -> None:
-            for index in parts:
+            for index in range(parts):
                 data = await channel.receive(codec.MAX_PART_BYTES, self._wait_for_step(theirs))
                 await encoded.acquire()
                 self._absorb(mixer, index, data, theirs)
 
+        if parts == 1 and len(first) <= _BUFFERED_BYTES:
+            await send()
+            await receive()
+            return
         directions = [asyncio.ensure_future(send()), asyncio.ensure_future(receive())]
         try:
             await asyncio.gather(*directions)

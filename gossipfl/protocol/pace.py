@@ -6,7 +6,7 @@ from typing import Sequence
 
 from gossipfl.protocol.records import Member, State
 
-CPU_SHARE = 0.03  # swapping member tables takes a little more
+CPU_SHARE = 0.027  # the member table and the good snapshot take about 1% more
 _MAX_HASTE = 8.0
 _SPRINT_FROM, _FULL_SPRINT_FROM = 0.91, 0.96  # of the budget
 _MIN_LEAD = 2.0  # speeds that differ by less count as equal

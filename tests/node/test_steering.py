@@ -43,7 +43,7 @@ class Steered:
 
 def test_statistics_that_differ_are_held_late_in_a_run_and_released_after_it():
     node = Steered()
-    node.meet_neighbours(progress=0.4)
+    node.meet_neighbours(progress=0.4, their_mean=-1)
     assert node.modes() == [True, True, False]
     node.meet_neighbours()
     assert node.modes() == [True, False, False]
@@ -68,7 +68,7 @@ def test_statistics_are_left_alone_when_they_agree_or_the_user_says_so(options, 
 def test_a_larger_budget_releases_the_statistics_and_divergence_does_so_for_good():
     node = Steered()
     node.meet_neighbours()
-    node.meet_neighbours(progress=0.3)
+    node.meet_neighbours(progress=0.3, their_mean=-1)
     assert node.model[1].training
     node.meet_neighbours()
     assert not node.model[1].training
