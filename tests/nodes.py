@@ -78,7 +78,8 @@ class NodeProcess:
 
     def result(self, seconds: float = 120) -> dict[str, Any]:
         assert self.exit_code(seconds) == 0, self.log
-        assert "Traceback" not in self.log, self.log
+        # Once its node has ended, torchrun may log a traceback of its own, if the master's has gone first.
+        assert "Traceback" not in self.log.partition("Error waiting on exit barrier")[0], self.log
         return json.loads((self.state / "result.json").read_text())
 
     def kill(self) -> None:
