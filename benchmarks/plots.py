@@ -57,7 +57,7 @@ def _draw(by_time: Any, by_bytes: Any, title: str, curves: dict[str, Curve]) -> 
     by_time.set(xlabel="seconds", ylabel="test accuracy, %", xlim=(0, None))
     by_time.set_title(title, loc="left")
     by_time.legend(frameon=False, loc="lower right")
-    by_bytes.set(xlabel="MB sent per node", xlim=(0, None))
+    by_bytes.set(xlabel="MB on the network, per node", xlim=(0, None))
     for axes in (by_time, by_bytes):
         axes.grid(alpha=0.3)
 

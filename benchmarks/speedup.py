@@ -4,6 +4,7 @@ Every node has one core and all of Fashion-MNIST. All contenders train the same 
 start, on the same total of samples, with SGD on a cosine schedule and 64 samples a step on each node.
 The clock starts once the nodes are connected.
 
+The single node runs at the usual learning rate and at twice that, and the better counts.
 The target is the single node's final test accuracy less 0.3 points. Each node keeps a timed copy of
 its weights at fixed shares of the budget (every 2% in the second half) and scores them after the run.
 A pair is at the target at the first copy where the mean of its two accuracies is, and that copy's
@@ -190,7 +191,8 @@ def main(
         for seed in range(seeds):
             job = TrainingJob(case.model, data, epochs or case.epochs, seed, samples_per_round=hivemind_round)
             if job not in singles:
-                singles[job] = train("single", job, None)
+                tries = [train("single", replace(job, rate_factor=factor), None) for factor in (1, 2)]
+                singles[job] = max(tries, key=lambda curve: curve[-1].accuracy)
             single = singles[job]
             results[name]["single"].append(judge(single, single))
             for contender in contenders:

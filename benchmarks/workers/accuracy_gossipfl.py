@@ -39,8 +39,8 @@ def main() -> None:
                 time.sleep((slowness - 1) * (time.thread_time() - began))
             node.step(samples)
             steps += 1
-        own, seconds = copy.deepcopy(learner.model.state_dict()), time.monotonic() - start
-    final = learner.accuracy()
+        own = copy.deepcopy(learner.model.state_dict())
+    seconds, final = time.monotonic() - start, learner.accuracy()
     learner.model.load_state_dict(own)
     exchanges = json.loads((channel.folder / "default" / "result.json").read_text())["exchanges"]
     channel.pause(

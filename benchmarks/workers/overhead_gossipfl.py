@@ -54,7 +54,6 @@ def main() -> None:
             trainer.model,
             trainer.optimizer,
             samples=TRAINING_SAMPLES,
-            data_id="fashion-mnist",
             name=f"spell-{fleet}",
             project=channel.folder,
             wait_for=len(channel.addresses),

@@ -27,6 +27,7 @@ class TrainingJob:
     data: str
     epochs: int
     seed: int = 0
+    rate_factor: float = 1
     cap_seconds: float | None = None
     slowness: float = 1  # of the second node
     codec: str = "none"  # hivemind's alone, like the next
@@ -41,7 +42,7 @@ class Trainer:
         torch.set_flush_denormal(True)
         self.model = make_model(job.model, job.seed)
         self.optimizer = torch.optim.SGD(self.model.parameters(), PEAK_RATE, MOMENTUM)
-        self.peak_rate = PEAK_RATE
+        self.peak_rate = PEAK_RATE * job.rate_factor
         samples, nodes = fashion.load(job.data, "train"), len(channel.addresses)
         self.steps = job.epochs * len(samples) // (BATCH * nodes)  # this node's even share of the budget
         if sharded:

@@ -62,8 +62,8 @@ class ArraysAdapter:
     def statistics_gaps(self, packing: Packing, pull: Pull) -> Array:
         return np.zeros(0)
 
-    def hold_statistics(self) -> None:
-        """Arrays have no layers."""
+    def hold_statistics(self) -> bool:
+        return False
 
     def release_statistics(self) -> None:
         """Arrays have no layers."""

@@ -32,8 +32,8 @@ class Adapter(Protocol):
     def statistics_gaps(self, packing: Packing, pull: Pull) -> Array:
         """For each BatchNorm channel, the peer's mean less ours, in standard deviations."""
 
-    def hold_statistics(self) -> None:
-        """Makes BatchNorm layers use their running statistics in the next step, and not change them."""
+    def hold_statistics(self) -> bool:
+        """Puts BatchNorm layers in evaluation mode. Returns whether any was not."""
 
     def release_statistics(self) -> None:
         """Undoes `hold_statistics`."""

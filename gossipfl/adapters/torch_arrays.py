@@ -9,9 +9,12 @@ import torch
 
 from gossipfl.weights.tensor_bytes import Array
 
+# Memory that NumPy has seen can never be resized again, and some layers resize their small buffers.
+_SHARED_FROM = 2**16
+
 
 class ArrayViews(Mapping[str, Array]):
-    """Shares the tensors' memory where it can. Otherwise it holds a copy of only the one that is in use."""
+    """Shares a large tensor's memory where it can. Of the others, only the one in use is copied."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = tensors
@@ -19,7 +22,8 @@ class ArrayViews(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         tensor = self._tensors[name]
         narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
-        return tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype).numpy()
+        dtype = torch.float32 if narrow else tensor.dtype
+        return tensor.detach().to("cpu", dtype, copy=tensor.numel() < _SHARED_FROM).numpy()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)

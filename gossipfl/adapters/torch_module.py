@@ -74,8 +74,8 @@ class TorchAdapter:
     def statistics_gaps(self, packing: Packing, pull: Pull) -> Array:
         return self._batch_norms.gaps(self._slots_of(packing, pull.flat))
 
-    def hold_statistics(self) -> None:
-        self._batch_norms.hold()
+    def hold_statistics(self) -> bool:
+        return self._batch_norms.hold()
 
     def release_statistics(self) -> None:
         self._batch_norms.release()
@@ -106,7 +106,8 @@ class TorchAdapter:
         """The slots that lie in `flat`, which may end after the weights. A node has few such vectors."""
         if id(flat) not in self._slots:  # the views keep `flat`, and so its id, alive
             slots = [slot for slot in packing.slots if slot.start + slot.spec.size <= flat.size]
-            self._slots[id(flat)] = {slot.spec.name: torch.from_numpy(slot.view(flat)) for slot in slots}
+            with torch.inference_mode(False):  # or they could never be written to outside it
+                self._slots[id(flat)] = {slot.spec.name: torch.from_numpy(slot.view(flat)) for slot in slots}
         return self._slots[id(flat)]
 
 

@@ -196,6 +196,7 @@ class Exchanges:
             first_contact = await transfers.mix(channel, offer, answer, dialling=dialling)
             if first_contact:
                 self._prune_references()
+                self._job_seconds = context.trainer.cpu_seconds  # it may have been alone for hours
             # The trainer adds a pull after the exchange has ended, so its time is counted with the next.
             jobs_before, self._job_seconds = self._job_seconds, context.trainer.cpu_seconds
             cpu = context.cpu_seconds() - claim.cpu_before + self._job_seconds - jobs_before

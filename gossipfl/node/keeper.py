@@ -240,8 +240,10 @@ class Keeper:
             return error.with_traceback(None), 0.0
         try:
             return live.copy_over(old), clock() - began
-        except KeyboardInterrupt:
-            live.copy_over(old)  # it is about to be saved, and must not be half old and half new
+        except BaseException:  # Ctrl-C, say; the snapshot must not be saved half old and half new
+            stopped, self._stopped = self._stopped, True
+            live.copy_over(old)
+            self._stopped = stopped
             raise
 
     def _dump(self, tensors: Tensors) -> bytes:

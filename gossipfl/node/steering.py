@@ -23,7 +23,9 @@ from gossipfl.weights.mixing import Pull
 from gossipfl.weights.packing import Packing
 from gossipfl.weights.tensor_bytes import Array
 
-_HOLD_FROM = 0.6  # of the budget: by then a schedule has lowered the learning rate
+_HOLD_FROM = 0.6  # of the budget
+_LOWERED = 0.9  # of the peak learning rate
+_RESETS = 20  # steps in a row that found the layers back in training mode
 _COMPARISONS = 4  # one with each neighbour; chance differences cancel in their mean
 _HOLD_GAP = 0.04  # standard deviations between our means and the neighbours'
 
@@ -34,7 +36,7 @@ class Occasion:
 
     unlike: bool  # we train, and so do peers with other data
     progress: float
-    snapshot: Array | None  # what the pull was worked out from, if the drift is to learn from it
+    snapshot: Array | None  # what the pull was worked out from, unless it says nothing of drift
     trend: float
 
 
@@ -49,7 +51,9 @@ class Steering:
         self._may_hold = not options.local_batch_norm
         # A large model could spare neither the memory nor the time.
         self._drift = Drift(self.packing.weights_size) if layout.small else None
+        self._peak_rate = 0.0
         self._holding = False
+        self._resets = 0
         self._gaps: list[Array] = []
         trainer.after_step = self._after_step
 
@@ -59,15 +63,19 @@ class Steering:
         return self._drift is not None
 
     def apply(self, pull: Pull, occasion: Occasion) -> None:
+        rate = self._adapter.learning_rate()
+        self._peak_rate = max(self._peak_rate, rate)
+        # Without normalising, a rate that was never lowered is too high.
+        may_hold = self._may_hold and occasion.unlike and rate < _LOWERED * self._peak_rate
         if occasion.progress < _HOLD_FROM:  # new data or more epochs may have set it back
             self.release()
-        elif occasion.unlike and self._may_hold and len(self._gaps) < _COMPARISONS:
+        elif may_hold and len(self._gaps) < _COMPARISONS:
             self._compare_statistics(pull)
         self._adapter.apply(self.packing, pull)
-        if self._drift and not occasion.unlike:
+        if self._drift and occasion.snapshot is None:
             self._drift.clear()
         elif self._drift and occasion.snapshot is not None:
-            end, rate = self.packing.weights_size, self._adapter.learning_rate()
+            end = self.packing.weights_size
             self._drift.learn(
                 occasion.snapshot[:end], pull.flat[:end], self._trainer.samples, rate, occasion.trend
             )
@@ -75,7 +83,7 @@ class Steering:
     def model_replaced(self, *, diverged: bool) -> None:
         if self._drift:
             self._drift.clear()
-        if diverged and self._holding:  # without normalising, a high learning rate may be too high
+        if diverged and self._holding:
             self._may_hold = False
             self.release()
 
@@ -97,9 +105,19 @@ class Steering:
                 detail="The nodes' data differ, so training goes on with the fleet's statistics.",
             )
 
+    def _hold(self) -> None:
+        self._resets = self._resets + 1 if self._adapter.hold_statistics() else 0
+        if self._resets >= _RESETS:
+            self._may_hold = False
+            self.release()
+            self._log.warning(
+                "BatchNorm not held",
+                detail="The loop calls model.train() at every step. Call it only after evaluating.",
+            )
+
     def _after_step(self) -> None:
         if self._holding:
-            self._adapter.hold_statistics()
+            self._hold()
         drift, trainer = self._drift, self._trainer
         if drift and trainer.samples >= drift.due:
             with trainer.timed():

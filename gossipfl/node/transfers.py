@@ -54,7 +54,9 @@ class Transfers:
         mixer = Mixer(packing, flat, reference, next_reference, terms)
         try:
             await context.trainer.ask(lambda: self._adapter.read_into(packing, flat))
-            snapshot = flat.copy() if used and unlike and self._steering.corrects_drift else None
+            # The pull from a peer that is new, or back after a partition, comes once and is no drift.
+            steady = unlike and used and self.intervals.met(theirs.id)
+            snapshot = flat.copy() if steady and self._steering.corrects_drift else None
             await self._stream(channel, mixer, theirs)
         except TrainerAwayError:
             raise PeerError("our trainer is away from step()") from None

@@ -37,6 +37,9 @@ class Intervals:
         self._last = 0
         self._last_interval = 0
 
+    def met(self, peer: str) -> bool:
+        return peer in self._at
+
     def recent_share(self, peer: str, samples: int) -> float:
         """How much of the pair's movement fell after our last exchange with anyone."""
         interval = samples - self._last

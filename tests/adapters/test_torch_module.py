@@ -6,6 +6,8 @@ from torch import nn
 
 from gossipfl.adapters.base import adapt
 from gossipfl.errors import UsageError
+from gossipfl.weights.layout import Layout
+from gossipfl.weights.packing import Packing
 from tests.adapters.helpers import assert_mixing_averages, assert_same, mix, pulls, roles
 from tests.adapters.models import convnet, each_device, holding
 
@@ -216,3 +218,21 @@ def test_extra_state_and_sparse_buffers_are_left_out_with_a_note():
 
     assert make().notes == ['Not dense tensors, so neither shared nor saved: "_extra_state", "graph".']
     assert_mixing_averages(make(), make())
+
+
+def test_reading_a_model_leaves_its_buffers_resizable():
+    model = nn.BatchNorm1d(2)
+    adapt(model, None).tensors()
+    assert len(model.running_mean.resize_(100)) == 100
+
+
+def test_a_snapshot_taken_in_inference_mode_does_not_spoil_later_ones():
+    model = nn.Linear(2, 2, bias=False)
+    adapter = adapt(model, None)
+    packing = Packing(Layout(adapter.specs))
+    flat = packing.zeros()
+    with torch.inference_mode():
+        adapter.read_into(packing, flat)
+    model.weight = nn.Parameter(torch.full((2, 2), 3.0))
+    adapter.read_into(packing, flat)
+    assert flat.sum() == 12

@@ -19,6 +19,7 @@ from torch import nn
 
 import gossipfl
 from gossipfl.node import opening
+from gossipfl.weights.snapshot import LiveView
 from tests.nodes import wait_until
 
 ALONE = {"no_mdns": True}
@@ -221,3 +222,47 @@ def test_misuse_of_the_node_is_explained(fleet):
             node.done  # noqa: B018
         with pytest.raises(gossipfl.UsageError, match="number of samples"):
             node.step(0.25)
+
+
+def test_batch_norm_is_held_late_where_inputs_differ_and_is_back_in_training_afterwards(together):
+    held = set()
+
+    def train_on_inputs_near(centre, **options):
+        model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with gossipfl.join(model, optimizer, samples=10_000, epochs=1, **options) as node:
+            node.step(7000)
+            deadline = time.monotonic() + 60
+            while len(held) < 2 and time.monotonic() < deadline:
+                optimizer.param_groups[0]["lr"] *= 0.99
+                model(centre + torch.randn(64, 3))
+                node.step(0)
+                held.update([] if model[0].training else [centre])
+                time.sleep(0.005)
+        return model[0].training
+
+    assert together(partial(train_on_inputs_near, -5), partial(train_on_inputs_near, 5)) == [True, True]
+    assert held == {-5, 5}
+
+
+def test_an_exit_in_the_middle_of_a_snapshot_leaves_a_whole_one(fleet, monkeypatch):
+    model, copy_over, calls = {"a": np.zeros(3), "b": np.zeros(3)}, LiveView.copy_over, []
+
+    def exit_half_way(view, old):
+        calls.append(old)
+        if len(calls) == 2:
+            old.tensors["a"][...] = view.tensors["a"]
+            raise SystemExit
+        return copy_over(view, old)
+
+    def step():
+        for array in model.values():
+            array += 1
+        node.step(1)
+
+    monkeypatch.setattr(LiveView, "copy_over", exit_half_way)
+    with pytest.raises(SystemExit), gossipfl.join(model, samples=1, **ALONE) as node:
+        wait_until(step, "a second snapshot")
+    resumed = {"a": np.zeros(3), "b": np.zeros(3)}
+    with gossipfl.join(resumed, samples=1, **ALONE):
+        assert resumed["a"][0] == resumed["b"][0] == model["a"][0]

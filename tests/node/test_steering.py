@@ -16,8 +16,9 @@ class Steered:
     def __init__(self, device="cpu", **options):
         self.model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.BatchNorm1d(2)).to(device)
         self.model[2].eval()  # frozen by the user
-        adapter, self.trainer = adapt(self.model, torch.optim.SGD(self.model.parameters(), 0.1)), Trainer()
-        log = make_log("error", "text")
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        adapter, self.trainer = adapt(self.model, self.optimizer), Trainer()
+        log = make_log("warning", "text")
         self.steering = Steering(adapter, Layout(adapter.specs), self.trainer, NodeOptions(**options), log)
 
     def pull(self, *, their_mean=1.0, progress=0.7, unlike=True):
@@ -25,10 +26,15 @@ class Steered:
         values = {"0.bias": 1, "1.running_mean": their_mean, "1.running_var": 1, "2.running_var": 1}
         for slot in self.steering.packing.slots:
             slot.view(flat)[...] = values.get(slot.spec.name, 0)
-        self.steering.apply(Pull(flat, 0.5), Occasion(unlike, progress, flat * 0, trend=0))
+        self.steering.apply(
+            Pull(flat, 0.5), Occasion(unlike, progress, flat * 0 if unlike else None, trend=0)
+        )
         self.trainer.step(10)
 
-    def meet_neighbours(self, **how):
+    def meet_neighbours(self, rate=0.05, **how):
+        self.optimizer.param_groups[0]["lr"] = 0.1
+        self.pull(their_mean=0, progress=how.get("progress", 0.7), unlike=False)
+        self.optimizer.param_groups[0]["lr"] = rate
         for _ in range(4):
             self.pull(**how)
 
@@ -57,9 +63,14 @@ def test_statistics_that_differ_are_held_late_in_a_run_and_released_after_it():
 
 @pytest.mark.parametrize(
     ("options", "pull"),
-    [({}, {"their_mean": 0.02}), ({}, {"unlike": False}), ({"local_batch_norm": True}, {})],
+    [
+        ({}, {"their_mean": 0.02}),
+        ({}, {"unlike": False}),
+        ({}, {"rate": 0.1}),
+        ({"local_batch_norm": True}, {}),
+    ],
 )
-def test_statistics_are_left_alone_when_they_agree_or_the_user_says_so(options, pull):
+def test_statistics_are_left_alone_when_they_agree_the_rate_is_constant_or_the_user_says_so(options, pull):
     node = Steered(**options)
     node.meet_neighbours(**pull)
     assert node.modes() == [True, True, False]
@@ -75,6 +86,26 @@ def test_a_larger_budget_releases_the_statistics_and_divergence_does_so_for_good
     node.steering.model_replaced(diverged=True)
     node.meet_neighbours(their_mean=5)
     assert node.model[1].training
+
+
+def test_a_loop_that_resets_the_layers_at_every_step_is_told_that_they_are_not_held(capsys):
+    node = Steered()
+    node.meet_neighbours()
+    for _ in range(20):
+        node.model[1].train()
+        node.trainer.step(10)
+    assert node.model[1].training and "calls model.train() at every step" in capsys.readouterr().err
+
+
+def test_steering_works_whatever_torchs_default_type_and_mode():
+    node = Steered()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode():
+            node.meet_neighbours()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert node.modes() == [True, False, False]
 
 
 @each_device
