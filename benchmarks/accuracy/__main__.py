@@ -37,7 +37,7 @@ TRIALS = {
     "speeds-1111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(1, 1, 1, 1)),
     "speeds-10111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(10, 1, 1, 1)),
 }
-CONFIRMED = ("dirichlet-adamw", "2-classes-sgd", "niid-bench", "speeds-10111")
+CONFIRMED = ("2-classes-sgd", "niid-bench", "speeds-10111")
 EQUAL_SPEEDS = "speeds-1111"  # FedAvg's accuracy does not depend on the speeds, so it runs only once
 # Spares the virtual runs a third of their real time, and has no bearing on their clock.
 KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**30))
@@ -69,9 +69,10 @@ def main(only: list[str], seeds: int, no_real: bool, data: str) -> None:
     announce(str(costs))
     jobs = [
         (name, contender, replace(TRIALS[name], seed=seed, data=data, with_curve=name == PLOTTED))
+        for contender in ("gossipfl", *FEDAVG_ROUNDS)
         for name in only
-        for contender in ("gossipfl", *(() if name == EQUAL_SPEEDS else FEDAVG_ROUNDS))
         for seed in range(1 if name == "niid-bench" else seeds)
+        if contender == "gossipfl" or name != EQUAL_SPEEDS
     ]
     results: dict[str, dict[str, list[Score]]] = {name: {} for name in only}
     with mock.patch.dict(os.environ, KEEP_FREED_MEMORY):

@@ -163,6 +163,8 @@ class Core:
         context.refresh()
 
     def _row_for_handshake(self) -> Member:
+        if self.context.fleet.me.holding != self.steering.holding:
+            self.context.fleet.update(holding=self.steering.holding)
         if self.context.fleet.me.fresh:
             self.keep_row_true()  # or we might take the very model that --fresh is meant to replace
         return self.context.refresh()

@@ -27,7 +27,7 @@ _HOLD_FROM = 0.6  # of the budget
 _LOWERED = 0.9  # of the peak learning rate
 _RESETS = 20  # steps in a row that found the layers back in training mode
 _COMPARISONS = 4  # one with each neighbour; chance differences cancel in their mean
-_HOLD_GAP = 0.04  # standard deviations between our means and the neighbours'
+_HOLD_GAP = 0.06  # standard deviations between our means and the neighbours'
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Occasion:
     progress: float
     snapshot: Array | None  # what the pull was worked out from, unless it says nothing of drift
     trend: float
+    peer_holds: bool = False
 
 
 class Steering:
@@ -52,7 +53,7 @@ class Steering:
         # A large model could spare neither the memory nor the time.
         self._drift = Drift(self.packing.weights_size) if layout.small else None
         self._peak_rate = 0.0
-        self._holding = False
+        self.holding = False  # any thread may read it
         self._resets = 0
         self._gaps: list[Array] = []
         trainer.after_step = self._after_step
@@ -69,7 +70,9 @@ class Steering:
         may_hold = self._may_hold and occasion.unlike and rate < _LOWERED * self._peak_rate
         if occasion.progress < _HOLD_FROM:  # new data or more epochs may have set it back
             self.release()
-        elif may_hold and len(self._gaps) < _COMPARISONS:
+        elif may_hold and not self.holding and occasion.peer_holds:
+            self._begin_holding()  # one node that went on alone would spread its own statistics to all
+        elif may_hold and not self.holding and len(self._gaps) < _COMPARISONS:
             self._compare_statistics(pull)
         self._adapter.apply(self.packing, pull)
         if self._drift and occasion.snapshot is None:
@@ -83,27 +86,28 @@ class Steering:
     def model_replaced(self, *, diverged: bool) -> None:
         if self._drift:
             self._drift.clear()
-        if diverged and self._holding:
+        if diverged and self.holding:
             self._may_hold = False
             self.release()
 
     def release(self) -> None:
-        if self._holding:
+        if self.holding:
             self._adapter.release_statistics()
-        self._holding, self._gaps = False, []
+        self.holding, self._gaps = False, []
 
     def _compare_statistics(self, pull: Pull) -> None:
         self._gaps.append(self._adapter.statistics_gaps(self.packing, pull))
         if len(self._gaps) < _COMPARISONS or not self._gaps[0].size:
             return
-        gap = float(np.sqrt(np.mean(np.mean(self._gaps, axis=0) ** 2)))
-        if gap > _HOLD_GAP:
-            self._holding = True
-            self._log.info(
-                "BatchNorm held",
-                gap=gap,
-                detail="The nodes' data differ, so training goes on with the fleet's statistics.",
-            )
+        if np.sqrt(np.mean(np.mean(self._gaps, axis=0) ** 2)) > _HOLD_GAP:
+            self._begin_holding()
+
+    def _begin_holding(self) -> None:
+        self.holding = True
+        self._log.info(
+            "BatchNorm held",
+            detail="The nodes' data differ, so training goes on with the fleet's statistics.",
+        )
 
     def _hold(self) -> None:
         self._resets = self._resets + 1 if self._adapter.hold_statistics() else 0
@@ -116,7 +120,7 @@ class Steering:
             )
 
     def _after_step(self) -> None:
-        if self._holding:
+        if self.holding:
             self._hold()
         drift, trainer = self._drift, self._trainer
         if drift and trainer.samples >= drift.due:

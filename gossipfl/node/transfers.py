@@ -63,7 +63,7 @@ class Transfers:
 
         pull, me = mixer.pull(), context.refresh()
         if pull.share:
-            occasion = Occasion(unlike, me.progress, snapshot, carried)
+            occasion = Occasion(unlike, me.progress, snapshot, carried, theirs.holding)
             context.trainer.submit(lambda: self._steering.apply(pull, occasion))
         self.references.add(theirs.id, used, offer.exchange, next_reference)
         self.intervals.note(theirs.id, samples)

@@ -67,6 +67,7 @@ class Member:
     work: Count = 0  # samples that its model has been trained on, by anyone
     apart: bool = True  # its model has not met another lately
     astray: bool = False  # its weights have run away, and it needs a peer's
+    holding: bool = False  # its BatchNorm layers are held at the fleet's statistics
     result: Optional[Result] = None
 
     data_id: Text = ""

@@ -21,13 +21,13 @@ class Steered:
         log = make_log("warning", "text")
         self.steering = Steering(adapter, Layout(adapter.specs), self.trainer, NodeOptions(**options), log)
 
-    def pull(self, *, their_mean=1.0, progress=0.7, unlike=True):
+    def pull(self, *, their_mean=1.0, progress=0.7, unlike=True, peer_holds=False):
         flat = self.steering.packing.zeros()
         values = {"0.bias": 1, "1.running_mean": their_mean, "1.running_var": 1, "2.running_var": 1}
         for slot in self.steering.packing.slots:
             slot.view(flat)[...] = values.get(slot.spec.name, 0)
         self.steering.apply(
-            Pull(flat, 0.5), Occasion(unlike, progress, flat * 0 if unlike else None, trend=0)
+            Pull(flat, 0.5), Occasion(unlike, progress, flat * 0 if unlike else None, 0, peer_holds)
         )
         self.trainer.step(10)
 
@@ -74,6 +74,14 @@ def test_statistics_are_left_alone_when_they_agree_the_rate_is_constant_or_the_u
     node = Steered(**options)
     node.meet_neighbours(**pull)
     assert node.modes() == [True, True, False]
+
+
+def test_a_node_whose_statistics_agree_holds_them_too_once_a_peer_does():
+    node = Steered()
+    node.meet_neighbours(their_mean=0)
+    assert node.model[1].training
+    node.pull(their_mean=0, peer_holds=True)
+    assert not node.model[1].training
 
 
 def test_a_larger_budget_releases_the_statistics_and_divergence_does_so_for_good():
