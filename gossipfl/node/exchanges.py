@@ -13,7 +13,7 @@ from gossipfl.node.transfers import Transfers
 from gossipfl.protocol import messages
 from gossipfl.protocol.handshake import Action, plan
 from gossipfl.protocol.messages import Answer, Offer
-from gossipfl.protocol.neighbours import Partners
+from gossipfl.protocol.neighbours import MAX_NEIGHBOURS, Partners
 from gossipfl.protocol.pace import Pace, haste
 from gossipfl.protocol.records import Member, State
 
@@ -123,9 +123,13 @@ class Exchanges:
                 context.changed()  # with no rest to take, it may dial at once
 
     def _prune_references(self) -> None:
-        fleet = self._context.fleet
-        neighbours = frozenset(member.id for member in fleet.neighbours(self._context.now()))
-        self._transfers.references.prune(neighbours, guests=fleet.most_neighbours + 1 - len(neighbours))
+        """Guests get the room that neighbours leave, and one more for a follower or with a small model."""
+        fleet, now = self._context.fleet, self._context.now()
+        neighbours = fleet.neighbours(now) if fleet.me.mixes else []
+        kept = frozenset(member.id for member in neighbours if not self._partners.failing(member.id))
+        followed = fleet.me.mixes and any(member.state is State.FOLLOWING for member in fleet.peers(now))
+        room = fleet.most_neighbours + (followed or fleet.most_neighbours == MAX_NEIGHBOURS)
+        self._transfers.references.prune(kept, guests=room - len(kept))
 
     def _rest(self, now: float) -> float:
         """Only training has time to lose."""
