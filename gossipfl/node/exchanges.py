@@ -98,6 +98,7 @@ class Exchanges:
         context, theirs = self._context, offer.member
         now = context.now()
         context.fleet.hear(theirs, now)
+        context.fleet.hear_ledger(theirs, offer.ledger)
         me = self._our_row()
         # When two nodes dial each other, the lower id's call stands.
         crossed = (
@@ -111,7 +112,9 @@ class Exchanges:
             return
         claim = self._hold(_Claim(theirs.id, channel, agreed=True))
         try:
-            answer = Answer(me, self._transfers.references.ids(theirs.id))
+            answer = Answer(
+                me, self._transfers.references.ids(theirs.id), ledger=context.fleet.ledger_for_handshake()
+            )
             await channel.send(messages.pack(answer))
             await self._carry_out(claim, offer, answer, dialling=False)
         except PeerError as error:
@@ -167,11 +170,13 @@ class Exchanges:
                 claim = self._hold(_Claim(peer.id, channel, agreed=False))
                 try:
                     exchange = f"{context.rng.getrandbits(64):016x}"
-                    offer = Offer(self._our_row(), self._transfers.references.ids(peer.id), exchange)
+                    me, references = self._our_row(), self._transfers.references.ids(peer.id)
+                    offer = Offer(me, references, exchange, context.fleet.ledger_for_handshake())
                     answer = await context.request(channel, offer, Answer)
                     if answer.member.id != peer.id:
                         raise PeerError("it answered under another id")
                     context.fleet.hear(answer.member, context.now())
+                    context.fleet.hear_ledger(answer.member, answer.ledger)
                     if answer.busy:
                         self._partners.defer(
                             peer.id, min(max(self._pace.interval / 2, 0.01), 1), context.now()

@@ -15,6 +15,7 @@ from gossipfl.protocol.progress import Ledger, Outlook
 from gossipfl.protocol.records import Member, State
 
 APART_SECONDS = 10.0
+_MAX_HANDSHAKE_ENTRIES = 32
 _WILL_TRAIN = (State.WAITING, State.TRAINING)
 
 
@@ -66,9 +67,17 @@ class Fleet:
     def hear_sync(self, sync: Sync, now: float) -> None:
         for sighting in sync.sightings:
             self.hear(sighting.member, now, sighting.age)
-        sender = sync.sightings[0].member if sync.sightings else None
-        if sender and (sender.layout, sender.lineage) == (self.me.layout, self.me.lineage):
-            self.ledger.merge(sync.ledger)
+        if sync.sightings:
+            self.hear_ledger(sync.sightings[0].member, sync.ledger)
+
+    def hear_ledger(self, sender: Member, ledger: Ledger) -> None:
+        if (sender.layout, sender.lineage) == (self.me.layout, self.me.lineage):
+            self.ledger.merge(ledger)
+
+    def ledger_for_handshake(self) -> Ledger:
+        """In a short run, the swaps of member tables alone would leave progress well behind."""
+        cheap = self.epochs and len(self.ledger.work) <= _MAX_HANDSHAKE_ENTRIES
+        return Ledger(self.ledger.work) if cheap else Ledger()
 
     def sync(self, now: float) -> Sync:
         return Sync((Sighting(self.me, 0.0), *self.table.sightings(now)), self.ledger)

@@ -70,6 +70,7 @@ class Offer:
     member: Member
     references: ReferenceIds
     exchange: Id  # becomes the id of the new reference
+    ledger: Ledger = field(default_factory=Ledger)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Answer:
     member: Member
     references: ReferenceIds = ()
     busy: bool = False
+    ledger: Ledger = field(default_factory=Ledger)
 
 
 @dataclass(frozen=True)
