@@ -7,7 +7,7 @@ Both train the same model from the same start, on the same split, samples and sc
 100 Mbit/s links; what a step and an exchange cost is first measured between two real nodes, so it exchanges
 as often as it would on this machine with a core for each node.
 
-Some trials are then repeated, for one seed, with real processes on hosts of their own. These share the
+Two trials are then repeated, and NIID-Bench is run, with real processes for one seed. These share the
 machine's cores, so their pace and their time are scaled by the part of a core that each one gets.
 """
 
@@ -38,6 +38,7 @@ TRIALS = {
     "speeds-10111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(10, 1, 1, 1)),
 }
 CONFIRMED = ("2-classes-sgd", "niid-bench", "speeds-10111")
+REAL_ONLY = "niid-bench"  # virtual time would be no quicker
 EQUAL_SPEEDS = "speeds-1111"  # FedAvg's accuracy does not depend on the speeds, so it runs only once
 # Spares the virtual runs a third of their real time, and has no bearing on their clock.
 KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**30))
@@ -60,9 +61,8 @@ def row(name: str, scores: dict[str, list[Score]], ours: str) -> list[str]:
 @click.command(help=__doc__)
 @names_option("--only", TRIALS, "The trials to run.")
 @click.option("--seeds", type=click.IntRange(1), default=3, show_default=True, help="NIID-Bench takes one.")
-@click.option("--no-real", is_flag=True, help="Leave out the runs with real processes.")
 @data_option
-def main(only: list[str], seeds: int, no_real: bool, data: str) -> None:
+def main(only: list[str], seeds: int, data: str) -> None:
     require_hosts()
     kinds = dict.fromkeys((TRIALS[name].model, TRIALS[name].optimizer) for name in only)
     costs = {kind: measure_costs(*kind, data) for kind in kinds}
@@ -72,7 +72,7 @@ def main(only: list[str], seeds: int, no_real: bool, data: str) -> None:
         for contender in ("gossipfl", *FEDAVG_ROUNDS)
         for name in only
         for seed in range(1 if name == "niid-bench" else seeds)
-        if contender == "gossipfl" or name != EQUAL_SPEEDS
+        if name != (REAL_ONLY if contender == "gossipfl" else EQUAL_SPEEDS)
     ]
     results: dict[str, dict[str, list[Score]]] = {name: {} for name in only}
     with mock.patch.dict(os.environ, KEEP_FREED_MEMORY):
@@ -84,8 +84,8 @@ def main(only: list[str], seeds: int, no_real: bool, data: str) -> None:
                 f"{name}, {contender}, seed {trial.seed}: {result.final:.2%}, worst {result.worst_node:.2%}"
             )
             results[name].setdefault(contender, []).append(result)
-    rows = [row(name, results[name], "gossipfl") for name in only]
-    for name in (name for name in CONFIRMED if name in only and not no_real):
+    rows = [row(name, results[name], "gossipfl") for name in only if name != REAL_ONLY]
+    for name in (name for name in CONFIRMED if name in only):
         save_results("accuracy", results)
         announce(f"{name}, real processes")
         results[name]["real"] = [run_real(replace(TRIALS[name], data=data))]
