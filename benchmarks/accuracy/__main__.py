@@ -7,7 +7,7 @@ Both train the same model from the same start, on the same split, samples and sc
 100 Mbit/s links; what a step and an exchange cost is first measured between two real nodes, so it exchanges
 as often as it would on this machine with a core for each node.
 
-Two trials are then repeated, and NIID-Bench is run, with real processes for one seed. These share the
+Two trials are then repeated, and NIID-Bench is run, with real processes. These share the
 machine's cores, so their pace and their time are scaled by the part of a core that each one gets.
 """
 
@@ -55,7 +55,7 @@ def row(name: str, scores: dict[str, list[Score]], ours: str) -> list[str]:
         better = max(FEDAVG_ROUNDS, key=lambda contender: average(contender, "final"))
         figures += [f"{average(better, 'final'):.1%}", better]
         figures += [f"{average(ours, f) / average(better, f):.2f}x" for f in ("seconds", "bytes_per_node")]
-    return [name if ours == "gossipfl" else f"{name}, real processes, one seed", *figures]
+    return [name if ours == "gossipfl" else f"{name}, real processes", *figures]
 
 
 @click.command(help=__doc__)
@@ -88,8 +88,9 @@ def main(only: list[str], seeds: int, data: str) -> None:
     for name in (name for name in CONFIRMED if name in only):
         save_results("accuracy", results)
         announce(f"{name}, real processes")
-        results[name]["real"] = [run_real(replace(TRIALS[name], data=data))]
-        rows.append(row(name, {contender: scores[:1] for contender, scores in results[name].items()}, "real"))
+        taken = range(1 if name == REAL_ONLY else seeds)
+        results[name]["real"] = [run_real(replace(TRIALS[name], seed=seed, data=data)) for seed in taken]
+        rows.append(row(name, results[name], "real"))
     columns = ["", "gossipfl", "Worst node", "Steps per exchange", "FedAvg", "averaging", "Time", "Bytes"]
     print_table(f"Test accuracy, mean of {seeds} seeds", columns, rows)
     save_results("accuracy", results)

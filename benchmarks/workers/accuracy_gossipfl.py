@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import time
 
 import torch
@@ -40,9 +39,9 @@ def main() -> None:
             node.step(samples)
             steps += 1
         own = copy.deepcopy(learner.model.state_dict())
+        exchanges = node._session._core.totals().exchanges  # result.json counts the closing ones too
     seconds, final = time.monotonic() - start, learner.accuracy()
     learner.model.load_state_dict(own)
-    exchanges = json.loads((channel.folder / "default" / "result.json").read_text())["exchanges"]
     channel.pause(
         {
             "final": final,

@@ -66,8 +66,8 @@ class Steering:
     def apply(self, pull: Pull, occasion: Occasion) -> None:
         rate = self._adapter.learning_rate()
         self._peak_rate = max(self._peak_rate, rate)
-        # Without normalising, a rate that was never lowered is too high.
-        may_hold = self._may_hold and occasion.unlike and rate < _LOWERED * self._peak_rate
+        lowered = rate < _LOWERED * self._peak_rate  # without normalising, the full rate is too high
+        may_hold = self._may_hold and occasion.unlike and lowered and occasion.progress < 1
         if occasion.progress < _HOLD_FROM:  # new data or more epochs may have set it back
             self.release()
         elif may_hold and not self.holding and occasion.peer_holds:

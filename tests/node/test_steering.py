@@ -57,7 +57,7 @@ def test_statistics_that_differ_are_held_late_in_a_run_and_released_after_it():
     node.trainer.step(10)
     assert node.modes() == [True, False, False]
     node.steering.release()
-    node.trainer.step(10)
+    node.pull(progress=1, peer_holds=True)
     assert node.modes() == [True, True, False]
 
 
