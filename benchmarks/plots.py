@@ -18,7 +18,7 @@ from benchmarks.report import RESULTS, announce
 from benchmarks.rivals import ROOT
 
 PICTURE = ROOT / "docs" / "accuracy.png"
-SPEEDUP_CASE = "20"
+SPEEDUP_CASE = "100"
 Curve = list  # of (seconds, bytes per node, accuracy)
 
 
