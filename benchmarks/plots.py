@@ -56,8 +56,10 @@ def _draw(by_time: Any, by_bytes: Any, title: str, curves: dict[str, Curve]) -> 
             by_bytes.plot([count / 1e6 for count in sent], percent, marker=".", **style)
     by_time.set(xlabel="seconds", ylabel="test accuracy, %", xlim=(0, None))
     by_time.set_title(title, loc="left")
-    by_time.legend(frameon=False, loc="lower right")
-    by_bytes.set(xlabel="MB on the network, per node", xlim=(0, None))
+    by_bytes.legend(
+        *by_time.get_legend_handles_labels(), frameon=False, loc="upper left", bbox_to_anchor=(1, 1)
+    )
+    by_bytes.set(xlabel="MB on the network, per node", xscale="log")
     for axes in (by_time, by_bytes):
         axes.grid(alpha=0.3)
 
