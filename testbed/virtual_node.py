@@ -36,6 +36,8 @@ __all__ = ["VirtualNetwork", "VirtualNode", "run_virtually"]
 
 T = TypeVar("T")
 
+_TURN_BYTES = 2**15
+
 
 class _Channel:
     """One end of a conversation that nothing disturbs."""
@@ -49,8 +51,7 @@ class _Channel:
 
     async def send(self, data: bytes) -> None:
         self.bytes_sent += len(data)
-        self._node.bytes_sent += len(data)
-        await asyncio.sleep(self._node.network.delay + len(data) / self._node.network.bytes_per_second)
+        await self._node.transmit(self, data)
         self.other.inbox.put_nowait(data)
 
     async def receive(self, limit: int, timeout: float | None = None) -> bytes:
@@ -100,6 +101,16 @@ class VirtualMailbox(Mailbox):
         finally:
             self.waiting = False
 
+    async def until_pulled(self) -> None:
+        """The wait of `step` for a pull, which cannot block here."""
+        self.waiting = True
+        while self.lead >= self.max_lead:  # noqa: ASYNC110
+            await asyncio.sleep(self._job_seconds)
+        self.waiting = False
+
+    def _wait_for_pull(self) -> None:
+        """See `until_pulled`."""
+
     def _serve(self) -> None:
         if self.waiting:
             self.run_jobs()
@@ -129,7 +140,10 @@ class VirtualNode:
         self.folder = StateFolder(folder)
         self.mailbox = VirtualMailbox(job_seconds)
         self._exchange_seconds = exchange_seconds
-        self.runtime = Runtime(log or make_log(options.log_level, "text"), rng, self._cpu_seconds)
+        self._uplink = asyncio.Lock()
+        self.runtime = Runtime(
+            log or make_log(options.log_level, "text"), rng, self.cpu_seconds, self.idle_cores
+        )
         self.host = Host(options, self.runtime, self, self.mailbox, TaskInfo())
         self.fleet = self.host.fleet
 
@@ -223,5 +237,18 @@ class VirtualNode:
     def remember(self, peer: str, endpoint: Endpoint) -> None:
         """Nodes are reached by id here."""
 
-    def _cpu_seconds(self) -> float:
+    async def transmit(self, channel: _Channel, data: bytes) -> None:
+        """A node's conversations take turns on its link."""
+        self.bytes_sent += len(data)
+        for start in range(0, len(data), _TURN_BYTES):
+            async with self._uplink:
+                await asyncio.sleep(min(len(data) - start, _TURN_BYTES) / self.network.bytes_per_second)
+        await asyncio.sleep(self.network.delay)
+
+    # As a processor
+
+    def idle_cores(self) -> float:
+        return 0.0
+
+    def cpu_seconds(self) -> float:
         return self._exchange_seconds * self.host.run.activity().exchanges if self.host.run else 0.0

@@ -1,44 +1,45 @@
-"""What a step and an exchange really cost on this machine, for the virtual clock to charge."""
+"""What an exchange really costs on this machine, for the virtual clock to charge."""
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from unittest import mock
 
 import gossipfl
 from benchmarks.accuracy.trials import Learner, Trial
+from benchmarks.faults.programs import module_command
+from gossipfl.protocol.link_times import LinkTimes
 from gossipfl.store.keys import new_key
 from testbed.namespaces import Lan
 from testbed.processes import NodeProcess
 
-ROOT = Path(__file__).parents[2]
-SECONDS = 10
+_SECONDS = 6
+_IN_A_ROW = 16  # exchanges of one kind
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One side's CPU seconds for one exchange."""
+
+    trainer: float
+    loop: float
 
 
 @dataclass(frozen=True)
 class Costs:
-    step_seconds: float
-    exchange_seconds: float
+    low_rank: Cost
+    dense: Cost
 
 
 def measure_costs(model: str, optimizer: str, data: str) -> Costs:
     """From two real nodes on separate hosts."""
-    command = [
-        "env",
-        f"PYTHONPATH={ROOT}",
-        sys.executable,
-        "-m",
-        "benchmarks.accuracy.costs",
-        model,
-        optimizer,
-        data,
-    ]
+    command = module_command("benchmarks.accuracy.costs", model, optimizer, data)
     options = {"key": new_key().text, "wait_for": 2, "log_level": "debug"}
     with tempfile.TemporaryDirectory() as folder, Lan() as lan:
         nodes = [
@@ -46,22 +47,27 @@ def measure_costs(model: str, optimizer: str, data: str) -> Costs:
         ]
         for node in nodes:
             node.result()
-        # The later ones are the closing exchanges, which find the caches warm.
-        exchanges = [event for node in nodes for event in node.events("exchanged")[1:-8]]
-        step_seconds = statistics.mean(float(node.output) for node in nodes)
-    return Costs(step_seconds, statistics.median(event["cpu_seconds"] for event in exchanges))
+
+        def cost(*, dense: bool) -> Cost:
+            # The last ones are the closing exchanges, which find the caches warm.
+            events = [e for node in nodes for e in node.events("exchanged")[1:-8] if e["dense"] == dense]
+            return Cost(
+                statistics.mean(event["trainer_seconds"] for event in events),
+                statistics.median(event["cpu_seconds"] - event["trainer_seconds"] for event in events),
+            )
+
+        return Costs(cost(dense=False), cost(dense=True))
 
 
 def _train(model: str, optimizer: str, data: str, node: str) -> None:
-    torch.set_flush_denormal(True)
-    learner, times = Learner(Trial(model, "classes:2", optimizer, 1, data=data), int(node)), []
-    with gossipfl.join(learner.model, learner.optimizer, samples=learner.samples) as member:
-        while sum(times) < SECONDS:
-            began = time.thread_time()
-            samples = learner.step(0.5)
-            times.append(time.thread_time() - began)
-            member.step(samples)
-    print(statistics.median(times))
+    learner = Learner(Trial(model, "classes:2", optimizer, 1, data=data), int(node))
+    kinds = itertools.cycle([False] * _IN_A_ROW + [True] * _IN_A_ROW)
+    with mock.patch.object(LinkTimes, "dense_due", lambda *_: next(kinds)), gossipfl.join(
+        learner.model, learner.optimizer, samples=learner.samples
+    ) as member:
+        deadline = time.monotonic() + _SECONDS
+        while time.monotonic() < deadline:
+            member.step(learner.step(0.5))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 import torch
@@ -14,10 +14,9 @@ from torch import nn
 from benchmarks import fashion, models
 from gossipfl.data.split import Split, partition
 
-BATCH = 64
-MBIT = 100
-CURVE_POINTS = 10
-CURVE_SAMPLES = 1000
+BOARD_STEP_SECONDS = 0.005  # a guess at a GPU board's, for models of this size
+BOARD_IDLE_CORES = 2.0
+BOARD_SLOWDOWN = 3  # of gossipfl's own code on its processor, against this machine's
 
 
 @dataclass(frozen=True)
@@ -28,29 +27,25 @@ class Trial:
     epochs: float
     speeds: tuple[float, ...] = (1,) * 8
     seed: int = 0
-    with_curve: bool = False
+    batch: int = 64
+    mbit: float = 100
+    step_seconds: float = BOARD_STEP_SECONDS  # of the fastest node
+    budget: bool = True  # without one, each node makes `epochs` passes at a constant rate
+    pulled: bool = False  # half-way, by `gossipfl pull`
     data: str = fashion.DEFAULT_FOLDER
 
     def slowness(self, node: int) -> float:
-        """The fastest node is as fast as this machine."""
         return max(self.speeds) / self.speeds[node]
-
-
-@dataclass(frozen=True)
-class Point:
-    seconds: float
-    bytes_per_node: float
-    accuracy: float  # of the nodes' own models, on the first test images
 
 
 @dataclass(frozen=True)
 class Score:
     final: float
     worst_node: float  # each node's own model at its last step
-    seconds: float  # virtual
+    seconds: float
     bytes_per_node: float
     steps_per_exchange: float
-    curve: tuple[Point, ...] = ()
+    half_way: float = 0.0  # the server's model, or what `gossipfl pull` gives
 
 
 @lru_cache(maxsize=4)
@@ -81,6 +76,9 @@ def make_model(name: str, seed: int) -> nn.Module:
             *(nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.ReLU()),
             *(nn.Flatten(), nn.Linear(32 * 7 * 7, 32), nn.ReLU(), nn.Linear(32, 10)),
         )
+    elif name == "mlp":
+        layers = (nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+        return nn.Sequential(nn.Flatten(), *layers)
     else:
         return models.make_model(name, seed)
     return model.to(memory_format=torch.channels_last)
@@ -106,12 +104,12 @@ def split_indices(trial: Trial, labels: np.ndarray) -> list[np.ndarray]:
 
 
 class Learner:
-    """One node's model, optimizer and data."""
+    """One node's model, optimizer and data. With None for the node, the data of all."""
 
-    def __init__(self, trial: Trial, node: int) -> None:
+    def __init__(self, trial: Trial, node: int | None) -> None:
         train = load(trial.data, "train", trial.model == "niid")
         parts = split_indices(trial, train.labels.numpy())
-        index = parts[node]
+        index = np.unique(np.concatenate(parts)) if node is None else parts[node]
         self._classes = train.labels[np.concatenate(parts)].unique()
         self.samples = len(index)
         self.model = make_model(trial.model, trial.seed)
@@ -119,11 +117,11 @@ class Learner:
         self._trial = trial
         self._peak = self.optimizer.param_groups[0]["lr"]
         ours = fashion.Samples(train.images[index], train.labels[index])
-        self._batches = fashion.batches(ours, min(BATCH, self.samples), 1000 * trial.seed + node)
+        self._batches = fashion.batches(ours, min(trial.batch, self.samples), 1000 * trial.seed + (node or 0))
 
     def step(self, progress: float) -> int:
-        # NIID-Bench trains at a constant rate; every other trial follows a cosine.
-        factor = 1 if self._trial.optimizer == "niid" else (1 + math.cos(math.pi * progress)) / 2
+        constant = self._trial.optimizer == "niid" or not self._trial.budget
+        factor = 1 if constant else (1 + math.cos(math.pi * progress)) / 2
         self.optimizer.param_groups[0]["lr"] = self._peak * factor
         images, labels = next(self._batches)
         self.optimizer.zero_grad()
@@ -131,11 +129,17 @@ class Learner:
         self.optimizer.step()
         return len(labels)
 
-    def accuracy(self, samples: int | None = None) -> float:
+    def accuracy(self) -> float:
         """On the classes that the fleet holds: four nodes with two each hold only eight."""
         test = load(self._trial.data, "t10k", self._trial.model == "niid")
-        index = torch.isin(test.labels, self._classes).nonzero().flatten()[:samples]
+        index = torch.isin(test.labels, self._classes).nonzero().flatten()
         return fashion.accuracy(self.model, fashion.Samples(test.images[index], test.labels[index]))
+
+
+def accuracy_of(trial: Trial, tensors: Mapping[str, np.ndarray]) -> float:
+    judge = Learner(trial, 0)
+    judge.model.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
+    return judge.accuracy()
 
 
 def _optimizer(name: str, model: nn.Module) -> Any:

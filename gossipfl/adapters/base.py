@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Mapping, Protocol, Sequence
 
-import numpy as np
-
 from gossipfl.learning.rule import Model
-from gossipfl.weights.layout import Role, TensorSpec, listing
-from gossipfl.weights.mixing import Pull
+from gossipfl.weights.layout import TensorSpec, listing
+from gossipfl.weights.low_rank import Bases, Factoring, Projection
 from gossipfl.weights.packing import Packing
 from gossipfl.weights.snapshot import Copier, LiveView, OptimizerState
 from gossipfl.weights.tensor_bytes import Array, Tensors
@@ -20,12 +18,22 @@ class Adapter(Model, Protocol):
     specs: tuple[TensorSpec, ...]  # sorted by name
     notes: list[str]  # what cannot be shared or saved, for the user
     on_cpu: bool  # a torch model that has no tensor on a GPU when it joins
+    has_moments: bool  # its optimizer is Adam, or one like it
 
     def wait_for_device(self) -> None:
         """Returns when the model's GPU has done the work that is queued for it."""
 
     def read_into(self, packing: Packing, flat: Array) -> None:
         """Copies the mixed tensors into their slots."""
+
+    def frozen(self) -> Sequence[str]:
+        """The weights that are known not to be trained at present."""
+
+    def project(self, factoring: Factoring, bases: Bases) -> Projection:
+        """Works on the model's own device."""
+
+    def second_moments(self, factoring: Factoring) -> Tensors:
+        """What `moments.encode` takes."""
 
     def tensors(self) -> Tensors:
         """A copy of every tensor. Floats narrower than float32 are widened to it."""
@@ -48,16 +56,3 @@ class Adapter(Model, Protocol):
 
 def skipped_notes(skipped: Sequence[str]) -> list[str]:
     return [f"Not dense tensors, so neither shared nor saved: {listing(skipped)}."] if skipped else []
-
-
-def mean_gaps(
-    layers: Sequence[tuple[str, str, float]], ours: Mapping[str, Array], packing: Packing, pull: Pull
-) -> Array:
-    """`statistics_gaps` for layers given as the names of their mean and variance, and their epsilon."""
-    theirs = {slot.spec.name: slot.view(pull.flat) for slot in packing.slots if slot.spec.role is Role.BUFFER}
-    with np.errstate(all="ignore"):  # the statistics of a model that diverges may be anything
-        gaps = [
-            (theirs[mean] - ours[mean]) / np.sqrt((ours[variance] + theirs[variance]) / 2 + epsilon)
-            for mean, variance, epsilon in layers
-        ]
-    return np.concatenate([np.zeros(0, np.float32), *gaps])

@@ -2,46 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Generic, Mapping, TypeVar
+from typing import Mapping
 
-from gossipfl.adapters.base import mean_gaps, skipped_notes
-from gossipfl.adapters.portable.model import Model
+from gossipfl.adapters.base import skipped_notes
+from gossipfl.adapters.mixing import M, MixingAdapter
 from gossipfl.errors import UsageError
 from gossipfl.weights.layout import Role, TensorSpec
-from gossipfl.weights.mixing import Pull
-from gossipfl.weights.packing import Packing
 from gossipfl.weights.snapshot import Copier, LiveView, OptimizerState, copied
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
-M = TypeVar("M", bound=Model)
 
-
-class LocalAdapter(Generic[M]):
-    """Puts a portable `Model` in the node's terms. Subclasses add the methods that move packed vectors."""
+class LocalAdapter(MixingAdapter[M]):
+    """Puts a portable `Model` in the node's terms."""
 
     def __init__(self, model: M) -> None:
-        self._model = model
+        super().__init__(model)
         self.specs = tuple(
             TensorSpec(name, shape, Role(model.roles[name])) for name, shape in model.shapes.items()
         )
         self.notes = skipped_notes(model.skipped)
         self.on_cpu = model.on_cpu
-
-    def wait_for_device(self) -> None:
-        self._model.wait_for_device()
-
-    def learning_rate(self) -> float:
-        return self._model.learning_rate()
-
-    def statistics_gaps(self, packing: Packing, pull: Pull) -> Array:
-        layers = self._model.batch_norms
-        return mean_gaps(layers, self._model.arrays() if layers else {}, packing, pull)
-
-    def hold_statistics(self) -> bool:
-        return self._model.hold_statistics()
-
-    def release_statistics(self) -> None:
-        self._model.release_statistics()
 
     def tensors(self) -> Tensors:
         return copied(self._model.arrays())

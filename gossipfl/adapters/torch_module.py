@@ -12,40 +12,20 @@ from gossipfl.adapters.local import LocalAdapter
 from gossipfl.adapters.portable.torch_arrays import (
     BUCKET_VALUES,
     ArrayViews,
-    fetched,
     from_array,
     moved,
-    real_data,
 )
 from gossipfl.adapters.portable.torch_module import TorchModel
 from gossipfl.weights import guards
-from gossipfl.weights.mixing import Pull
-from gossipfl.weights.packing import Packing
 from gossipfl.weights.snapshot import Copier, LiveView
 from gossipfl.weights.tensor_bytes import Array
 
 
 class TorchAdapter(LocalAdapter[TorchModel]):
-    """An `Adapter` that copies straight between the module's device and the node's packed vectors."""
+    """An `Adapter` that checks and keeps snapshots on the module's own device."""
 
     def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
         super().__init__(TorchModel(model, optimizer))
-        self._packing: Packing | None = None  # of the run whose vectors `_slots` holds views of
-        self._slots: dict[int, dict[str, torch.Tensor]] = {}
-
-    def read_into(self, packing: Packing, flat: Array) -> None:
-        live, slots = self._model.live(), self._slots_of(packing, flat)
-        for name, values in fetched((name, live[name]) for name in slots):
-            slots[name].copy_(values)
-
-    def apply(self, packing: Packing, pull: Pull) -> None:
-        self._model.apply(self._slots_of(packing, pull.flat).items(), pull.share)
-
-    def nudge(self, packing: Packing, flat: Array, factor: float) -> None:
-        slots = self._slots_of(packing, flat)
-        live = dict(zip(slots, self._model.index.look_up(slots)))
-        for name, change in moved((name, slot, live[name].device) for name, slot in slots.items()):
-            real_data(live[name]).add_(change, alpha=factor)
 
     def view(self) -> LiveView:
         return TorchView(self._model.arrays(), *self._model.optimizer_view())
@@ -53,16 +33,6 @@ class TorchAdapter(LocalAdapter[TorchModel]):
     def gpu_copier(self) -> Copier:
         gpus = [tensor.device for tensor in self._model.live().values() if tensor.device.type != "cpu"]
         return partial(copied_to, device=gpus[0]) if gpus else super().gpu_copier()
-
-    def _slots_of(self, packing: Packing, flat: Array) -> dict[str, torch.Tensor]:
-        """The slots that lie in `flat`, which may end after the weights. A run has few such vectors."""
-        if packing is not self._packing:
-            self._packing, self._slots = packing, {}
-        if id(flat) not in self._slots:  # the views keep `flat`, and so its id, alive
-            slots = [slot for slot in packing.slots if slot.start + slot.spec.size <= flat.size]
-            with torch.inference_mode(False):  # or they could never be written to outside it
-                self._slots[id(flat)] = {slot.spec.name: torch.from_numpy(slot.view(flat)) for slot in slots}
-        return self._slots[id(flat)]
 
 
 class TorchView(LiveView):

@@ -37,6 +37,7 @@ def join(
     epochs: float | None = None,
     pretrained: bool = False,
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
+    max_lead: int | None = None,
     **options: Any,
 ) -> Node:
     """Trains `model` together with every node that holds the same key and name. Use it in a `with` block:
@@ -60,17 +61,20 @@ def join(
         pretrained: The weights are not random, so no random start may displace them.
         evaluate: Takes the model and returns a dict of numbers, which score each version. `samples` in it is
             the count of held-out samples. With `watch=True`, a worse version is held back.
+        max_lead: `step()` waits rather than take more steps than this without an exchange.
         options: Node options, such as `name`, `key`, `peer`, `wait_for`, `fresh` and `config`.
     """
     check_keywords(options)
     score = None if evaluate is None else scorer_of(evaluate, model)
-    enrolment = enrolment_of(adapt(model, optimizer), samples, classes, data_id, epochs, pretrained, score)
+    enrolment = enrolment_of(
+        adapt(model, optimizer), samples, classes, data_id, epochs, pretrained, score, max_lead
+    )
     return Node(enrolment, resolving.resolve(NodeOptions, options))
 
 
 def check_keywords(options: Iterable[str]) -> None:
     resolving.check_keywords(
-        "join", options, ["samples", "classes", "data_id", "epochs", "pretrained", "evaluate"]
+        "join", options, ["samples", "classes", "data_id", "epochs", "pretrained", "evaluate", "max_lead"]
     )
 
 
@@ -82,6 +86,7 @@ def enrolment_of(
     epochs: Any,
     pretrained: Any,
     score: Scorer | None,
+    max_lead: Any,
 ) -> Enrolment:
     """Checks the arguments of `join`."""
     return Enrolment(
@@ -91,6 +96,7 @@ def enrolment_of(
         data_id=None if data_id is None else data_name(data_id),
         epochs=None if epochs is None else _checked("epochs", epochs, parsers.amount()),
         supplied=bool(pretrained),
+        max_lead=None if max_lead is None else _checked("max_lead", max_lead, parsers.whole(1, 2**31)),
         evaluate=(lambda _classes: Evaluation(Figures(*score()))) if score else None,
     )
 
@@ -129,9 +135,10 @@ class Node:
             session.finish()
 
     def step(self, n: int) -> None:
-        """Counts `n` samples as trained and applies what has arrived. It never waits for the network.
+        """Counts `n` samples as trained and applies what has arrived.
 
-        On a Jetson above `max_temperature`, it waits until the board has cooled.
+        It waits for the network only with `max_lead`. On a Jetson above `max_temperature`, it waits until
+        the board has cooled.
         """
         if not self._running:
             raise not_running("step", failed=self._failure is not None)

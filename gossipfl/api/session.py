@@ -14,6 +14,7 @@ from typing import Any, Callable, Coroutine, Mapping, Sequence, TypeVar
 
 from gossipfl.api.announcer import Announcer
 from gossipfl.device.cuda import Diagnosis, why_on_cpu
+from gossipfl.device.idle_cores import IdleCores
 from gossipfl.device.machine import this_machine
 from gossipfl.device.sensors import Sensors
 from gossipfl.errors import GossipError
@@ -264,7 +265,7 @@ class Session:
 
     def _start(self) -> Host:
         def make() -> Host:
-            runtime = Runtime(self.log, random.Random())
+            runtime = Runtime(self.log, random.Random(), idle_cores=IdleCores().read)
             return Host(
                 self.options, runtime, Sockets(self.options, self._key, runtime), self._mailbox, self._task
             )

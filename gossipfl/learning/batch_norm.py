@@ -7,15 +7,13 @@ in evaluation mode, and mixing then makes the running statistics the same everyw
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
 from gossipfl.learning.rule import FinishedMix, Model
 from gossipfl.learning.tuning import Tuning
-from gossipfl.weights.mixing import Pull
-from gossipfl.weights.packing import Packing
-from gossipfl.weights.tensor_bytes import Array
+from gossipfl.weights.tensor_bytes import Array, Tensors
 
 _MAX_RESETS = 20  # steps in a row that found the layers back in training mode
 
@@ -23,10 +21,9 @@ _MAX_RESETS = 20  # steps in a row that found the layers back in training mode
 class BatchNormHold:
     """Decides when to hold the layers, and keeps them held. It lives in the trainer's thread."""
 
-    def __init__(self, model: Model, packing: Packing, tuning: Tuning, log: Any) -> None:
+    def __init__(self, model: Model, tuning: Tuning, log: Any) -> None:
         self.holding = False
         self._model = model
-        self._packing = packing
         self._tuning = tuning
         self._log = log
         self._given_up = False
@@ -44,7 +41,7 @@ class BatchNormHold:
         if self.holding or self._given_up or not (mix.plan.data_differs and lowered and mix.progress < 1):
             return
         # We follow a peer, as one node that went on alone would spread its own statistics to all.
-        if mix.peer_holds or self._statistics_differ(mix.pull):
+        if mix.peer_holds or self._statistics_differ(mix):
             self.holding = True
             self._log.info(
                 "BatchNorm held",
@@ -70,12 +67,22 @@ class BatchNormHold:
             self._model.release_statistics()
         self.holding, self._gaps = False, []
 
-    def _statistics_differ(self, pull: Pull) -> bool:
+    def _statistics_differ(self, mix: FinishedMix) -> bool:
         """Decided once, when enough pulls have been compared."""
         wanted = self._tuning.hold_comparisons
-        if len(self._gaps) >= wanted:
+        if len(self._gaps) >= wanted or not mix.pull.buffers:
             return False
-        self._gaps.append(self._model.statistics_gaps(self._packing, pull))
+        self._gaps.append(mean_gaps(self._model.batch_norms, mix.our_buffers, mix.pull.buffers))
         if len(self._gaps) < wanted or not self._gaps[0].size:
             return False
         return bool(np.sqrt(np.mean(np.mean(self._gaps, axis=0) ** 2)) > self._tuning.hold_gap)
+
+
+def mean_gaps(layers: Sequence[tuple[str, str, float]], ours: Tensors, theirs: Tensors) -> Array:
+    """For each channel, the peer's mean less ours, in standard deviations."""
+    with np.errstate(all="ignore"):  # the statistics of a model that diverges may be anything
+        gaps = [
+            (theirs[mean] - ours[mean]) / np.sqrt((ours[variance] + theirs[variance]) / 2 + epsilon)
+            for mean, variance, epsilon in layers
+        ]
+    return np.concatenate([np.zeros(0, np.float32), *gaps])

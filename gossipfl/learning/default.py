@@ -2,83 +2,66 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from gossipfl.learning import influence, pace, trend
+from gossipfl.learning import influence, trend
 from gossipfl.learning.batch_norm import BatchNormHold
-from gossipfl.learning.drift import Drift
 from gossipfl.learning.rule import FinishedMix, Members, MixPlan, Model, Rule
 from gossipfl.learning.tuning import Tuning
 from gossipfl.protocol.records import Member
-from gossipfl.weights.packing import Packing
 
 
 class DefaultRule(Rule):
     """Averaging that wins back shared-out steps, and holds nodes with different data or speeds together."""
 
-    def __init__(self, model: Model, packing: Packing, tuning: Tuning, log: Any, *, small: bool) -> None:
-        """Only a `small` model can spare the memory and the time to correct drift."""
-        super().__init__(model, packing, tuning)
-        # The event loop's
-        self._intervals = trend.Intervals(tuning)
+    def __init__(self, model: Model, tuning: Tuning, log: Any) -> None:
+        super().__init__(model, tuning)
         # The trainer's
-        self._drift = Drift(packing.weights_size, tuning) if small else None
-        self._batch_norm = BatchNormHold(model, packing, tuning, log)
+        self._batch_norm = BatchNormHold(model, tuning, log)
+        self._trend_added_at = -math.inf  # in steps
 
     def weight(self, ours: Member, mixing: Members) -> float:
         return influence.mixing_weight(ours, mixing, self._tuning)
 
-    def plan(self, ours: Member, mixing: Members, peer: str | None, samples: int, gain: float) -> MixPlan:
-        data_differs = influence.data_differs(ours, mixing)
-        if peer is None:
-            return MixPlan(data_differs=data_differs)
+    def plan(self, ours: Member, mixing: Members, gain: float) -> MixPlan:
         carried = trend.part_carried(ours, mixing, self._tuning, gain)
-        if not data_differs:
-            return MixPlan(trend=carried * self._intervals.recent_share(peer, samples))
-        # The pull from a peer that is back after a partition comes once, and is no drift.
-        shows_drift = self._drift is not None and self._intervals.met(peer)
-        return MixPlan(data_differs=True, needs_snapshot=shows_drift, drift_trend=carried)
+        return MixPlan(carried, influence.data_differs(ours, mixing))
 
-    def mixed(self, peer: str, samples: int) -> None:
-        self._intervals.note(peer, samples)
-
-    def boost(self, ours: Member, mixing: Members, neighbours: Members, cpu_seconds: float) -> float:
-        tuning = self._tuning
-        return max(
-            pace.skew_boost(ours, mixing, tuning), pace.cycle_boost(ours, neighbours, cpu_seconds, tuning)
-        )
-
-    def keep_only(self, peers: frozenset[str]) -> None:
-        self._intervals.keep_only(peers)
+    def moments_every(self, ours: Member, mixing: Members) -> float:
+        return self._tuning.moments_every if influence.data_differs(ours, mixing) else math.inf
 
     @property
     def holding(self) -> bool:
         return self._batch_norm.holding
 
-    def apply(self, mix: FinishedMix, samples: int) -> None:
-        rate, end = self._model.learning_rate(), self._packing.weights_size
+    def apply(self, mix: FinishedMix, steps: int) -> None:
+        model, plan, rate = self._model, mix.plan, self._model.learning_rate()
         self._batch_norm.consider(mix, rate)
-        self._model.apply(self._packing, mix.pull)
-        if self._drift and mix.snapshot is not None:
-            self._drift.learn(mix.snapshot[:end], mix.pull.flat[:end], samples, rate, mix.plan.drift_trend)
-        elif self._drift:
-            self._drift.clear()
+        model.apply(mix.pull)
+        if mix.moments:
+            model.apply_to_moments(mix.moments)
+        # Beside other data only an optimizer's steps are carried on: other changes may be sums or counts.
+        if not plan.trend or (plan.data_differs and not rate):
+            self._end_trend()
+        elif (since := steps - self._trend_added_at) >= self._tuning.trend_steps:
+            model.extrapolate(trend.for_interval(plan.trend, since))
+            self._trend_added_at = steps
 
-    def stepped(self, samples: int) -> bool:
+    def stepped(self) -> None:
         if self._batch_norm.holding:
             self._batch_norm.enforce()
-        return self._drift is not None and samples >= self._drift.due
-
-    def correct(self, samples: int) -> None:
-        if self._drift:
-            factor = self._drift.portion(samples, self._model.learning_rate())
-            self._model.nudge(self._packing, self._drift.flat, factor)
 
     def model_replaced(self, *, diverged: bool) -> None:
-        if self._drift:
-            self._drift.clear()
+        self._end_trend()
         if diverged and self.holding:
             self._batch_norm.give_up()
 
     def training_ended(self) -> None:
+        self._end_trend()
         self._batch_norm.release()
+
+    def _end_trend(self) -> None:
+        if self._trend_added_at > -math.inf:
+            self._model.end_extrapolation()
+            self._trend_added_at = -math.inf

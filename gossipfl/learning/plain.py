@@ -7,10 +7,10 @@ from gossipfl.protocol.records import Member
 
 
 class PlainAveraging(Rule):
-    """Pairs move to their mean, weighted by sample count, at the default's usual pace. Nothing is added."""
+    """Pairs move to their mean, weighted by sample count, at the default's pace. Nothing is added."""
 
     def weight(self, ours: Member, mixing: Members) -> float:
         return float(ours.samples)
 
-    def apply(self, mix: FinishedMix, samples: int) -> None:
-        self._model.apply(self._packing, mix.pull)
+    def apply(self, mix: FinishedMix, steps: int) -> None:
+        self._model.apply(mix.pull)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, Sequence
 
-from gossipfl.learning.pace import Pace
+from gossipfl.learning import pace
+from gossipfl.learning.influence import with_other_data
+from gossipfl.learning.skew import Skew
 from gossipfl.learning.tuning import Tuning
 from gossipfl.protocol.records import Member
-from gossipfl.weights.mixing import Pull
-from gossipfl.weights.packing import Packing
-from gossipfl.weights.tensor_bytes import Array
+from gossipfl.weights.pull import Pull
+from gossipfl.weights.tensor_bytes import Array, Tensors
 
 Members = Sequence[Member]
 
@@ -19,17 +21,24 @@ Members = Sequence[Member]
 class Model(Protocol):
     """The live model, as far as a rule changes it. Every method is called in the trainer's thread."""
 
-    def apply(self, packing: Packing, pull: Pull) -> None:
+    batch_norms: Sequence[
+        tuple[str, str, float]
+    ]  # the names of each layer's mean and variance, and its epsilon
+
+    def apply(self, pull: Pull) -> None:
         """Changes the live tensors in place."""
 
-    def nudge(self, packing: Packing, flat: Array, factor: float) -> None:
-        """Adds a multiple of `flat` to the weights."""
+    def apply_to_moments(self, pull: Pull) -> None:
+        """Changes Adam's second moments."""
+
+    def extrapolate(self, part: float) -> None:
+        """Adds again a part of how the weights have moved since the last call, pulls aside."""
+
+    def end_extrapolation(self) -> None:
+        """Forgets where they were, and frees that copy."""
 
     def learning_rate(self) -> float:
         """Zero if it is not known."""
-
-    def statistics_gaps(self, packing: Packing, pull: Pull) -> Array:
-        """For each BatchNorm channel, the peer's mean less ours, in standard deviations."""
 
     def hold_statistics(self) -> bool:
         """Puts BatchNorm layers in evaluation mode. Returns whether any was not."""
@@ -40,12 +49,10 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class MixPlan:
-    """What a rule adds to one exchange. It is decided on the event loop, before any weights travel."""
+    """What a rule adds to one exchange. It is decided on the event loop."""
 
-    trend: float = 0.0  # the part of the pair's movement that goes into the pull
+    trend: float = 0.0  # the part of our movement that is added again
     data_differs: bool = False  # we train, and so do peers with other data
-    needs_snapshot: bool = False  # `apply` is to be given the weights that the pull was worked out from
-    drift_trend: float = 0.0  # the part of our movement that goes into the correction for drift
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,8 @@ class FinishedMix:
 
     pull: Pull
     plan: MixPlan
-    snapshot: Array | None = None  # if the plan asked for it
+    our_buffers: Tensors = field(default_factory=dict)  # as they were sent
+    moments: Pull | None = None
     progress: float = 0.0
     peer_holds: bool = False  # its BatchNorm layers
 
@@ -62,9 +70,9 @@ class FinishedMix:
 class Rule(ABC):
     """How a node learns from its peers. `ours` is our row, and `mixing` are those that train with us."""
 
-    def __init__(self, model: Model, packing: Packing, tuning: Tuning) -> None:
-        self._model, self._packing, self._tuning = model, packing, tuning
-        self._pace = Pace(tuning)
+    def __init__(self, model: Model, tuning: Tuning) -> None:
+        self._model, self._tuning = model, tuning
+        self._skew = Skew(tuning)
 
     # On the event loop
 
@@ -72,34 +80,28 @@ class Rule(ABC):
     def weight(self, ours: Member, mixing: Members) -> float:
         """Our weight in the fleet's mean."""
 
-    def plan(self, ours: Member, mixing: Members, peer: str | None, samples: int, gain: float) -> MixPlan:
-        """`peer` is None at a first contact. `samples` and `gain` are the trainer's count and step gain."""
+    def plan(self, ours: Member, mixing: Members, gain: float) -> MixPlan:
+        """`gain` is the trainer's step gain."""
         return MixPlan()
 
-    def mixed(self, peer: str, samples: int) -> None:
-        """The exchange that was planned at this count has succeeded."""
+    def moments_every(self, ours: Member, mixing: Members) -> float:
+        """After how many exchanges Adam's second moments are due again."""
+        return math.inf
 
-    def boost(self, ours: Member, mixing: Members, neighbours: Members, cpu_seconds: float) -> float:
-        """How many times their usual share of a core exchanges of this cost may take."""
-        return 1.0
+    def note_gap(self, peer: str, direction: Array) -> None:
+        self._skew.note(peer, direction)
 
-    def charge(self, cpu_seconds: float, began: float, boost: float, *, first_contact: bool) -> None:
-        self._pace.spend(cpu_seconds, began, boost, first_contact=first_contact)
+    def skew(self, ours: Member, mixing: Members) -> float:
+        return self._skew.level(with_other_data(ours, mixing))
 
-    def rest(self, now: float) -> float:
-        """Seconds until a node that trains may dial."""
-        return self._pace.wait(now)
+    def time_share(self, ours: Member, mixing: Members) -> float:
+        """The part of the training time that exchanges may cost."""
+        return pace.time_share(ours, with_other_data(ours, mixing), self.skew(ours, mixing), self._tuning)
 
-    def may_answer(self, now: float) -> bool:
-        return self._pace.may_answer(now)
-
-    @property
-    def interval(self) -> float:
-        """The usual rest after an exchange."""
-        return self._pace.interval
-
-    def keep_only(self, peers: frozenset[str]) -> None:
-        """Forgets all other peers."""
+    def max_lead(self, ours: Member, mixing: Members) -> float:
+        """The most steps that should pass without a pull."""
+        skew = self.skew(ours, mixing)
+        return self._tuning.max_lead / skew if skew else math.inf
 
     @property
     def holding(self) -> bool:
@@ -109,15 +111,11 @@ class Rule(ABC):
     # In the trainer's thread
 
     @abstractmethod
-    def apply(self, mix: FinishedMix, samples: int) -> None:
-        """Adds the pull to the live model."""
+    def apply(self, mix: FinishedMix, steps: int) -> None:
+        """Adds the pull to the live model. `steps` is the trainer's count."""
 
-    def stepped(self, samples: int) -> bool:
-        """Called at each step. Returns whether `correct` is due."""
-        return False
-
-    def correct(self, samples: int) -> None:
-        """Changes the weights between two exchanges."""
+    def stepped(self) -> None:
+        """Called after each step."""
 
     def model_replaced(self, *, diverged: bool) -> None:
         """The live model has been overwritten: rolled back if it `diverged`, or else taken from a peer."""

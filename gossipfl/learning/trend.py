@@ -1,11 +1,11 @@
 """The trend: an outer momentum that wins back the steps a fleet loses by sharing them out.
 
 N nodes on the same data each take 1/N of the steps, and averaging moves the model only as far as one of them
-does. So each exchange also adds a part of the pair's movement since their last one. A part of 1 - 1/N, fed
-back on itself, makes the model move N times as far wherever the nodes agree on the direction.
+does. So a node adds a part of its own movement again. A part of 1 - 1/N, fed back on itself, makes the model
+move N times as far wherever the nodes agree on the direction.
 
-Where data differ, one pair's movement is mostly the swing between their classes. There the trend is a running
-mean, kept with the correction for drift.
+Pulls are left out of that movement. They cancel over the fleet, and a pull that was carried on would
+overshoot in a direction that the low-rank bases have since left.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from typing import Sequence
 from gossipfl.learning.influence import data_differs
 from gossipfl.learning.tuning import Tuning
 from gossipfl.protocol.records import Member, State
+
+_STRAIGHT_STEPS = 200
 
 
 def part_carried(ours: Member, mixing: Sequence[Member], tuning: Tuning, step_gain: float = 1.0) -> float:
@@ -36,27 +38,6 @@ def part_carried(ours: Member, mixing: Sequence[Member], tuning: Tuning, step_ga
     return min(max(1 - kept, 0.0), most)
 
 
-class Intervals:
-    """Our sample count at each peer's last exchange."""
-
-    def __init__(self, tuning: Tuning) -> None:
-        self._outage = tuning.outage_intervals
-        self._at: dict[str, int] = {}
-        self._last = 0
-        self._last_interval = 0
-
-    def met(self, peer: str) -> bool:
-        return peer in self._at
-
-    def recent_share(self, peer: str, samples: int) -> float:
-        """How much of the pair's movement fell after our last exchange with anyone."""
-        interval = samples - self._last
-        if peer not in self._at or not 0 < interval <= self._outage * self._last_interval:
-            return 0.0
-        return interval / (samples - self._at[peer])
-
-    def note(self, peer: str, samples: int) -> None:
-        self._last_interval, self._last, self._at[peer] = samples - self._last, samples, samples
-
-    def keep_only(self, peers: frozenset[str]) -> None:
-        self._at = {peer: samples for peer, samples in self._at.items() if peer in peers}
+def for_interval(part: float, steps: float) -> float:
+    """Less after a partition or a slow exchange: a long way is not straight, so it would overshoot."""
+    return part * min(_STRAIGHT_STEPS / steps, 1.0)

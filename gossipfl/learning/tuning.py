@@ -9,27 +9,28 @@ from dataclasses import dataclass
 class Tuning:
     """The default rule's constants. Each comment gives the formula, and then the trade-off."""
 
+    # Skew
+
+    # mean += skew_smoothing * (the gap's direction - mean), for each peer with other data. Higher notices a
+    # change sooner, and takes more chance for skew.
+    skew_smoothing: float = 0.1
+    # skew = (|mean|^2 - even_up_to) / (skewed_from - even_up_to), within 0 and 1. Lower treats more fleets as
+    # skewed, which costs them time and no accuracy.
+    even_up_to: float = 0.1
+    skewed_from: float = 0.25
+
     # Pace
 
-    # rest after an exchange = its CPU seconds / (cpu_share * boost). More keeps nodes closer, and costs
-    # training time on a busy core. The member table and the good snapshot take about 1% on top.
-    cpu_share: float = 0.027
-    # A first contact is charged at its cost over this. It costs several exchanges, once, just when mixing
-    # matters most; too high a discount lets a fleet that keeps changing exceed the share.
-    first_contact_discount: float = 4
-    # boost = fastest peer's speed / ours, from `slow_from` up to `max_slow_boost`, beside other data. Only
-    # the slow node's exchanges hold the fast one in; they cost the slow node its own few steps.
-    slow_from: float = 2.0
-    max_slow_boost: float = 8.0
-    # boost = sprint_boost * (progress - sprint_from) / (full_sprint_from - sprint_from), up to sprint_boost,
-    # beside other data. Ending close together wins back most of what skew costs, for about 2% of the run.
-    sprint_from: float = 0.91
-    full_sprint_from: float = 0.96
-    sprint_boost: float = 8.0
-    # boost = steps taken to meet each neighbour with other data once / cycle_steps, up to max_cycle_boost.
-    # On skewed data accuracy falls quickly with a longer cycle; the cap bounds the training time lost.
-    cycle_steps: float = 32
-    max_cycle_boost: float = 1.5
+    # rest after an exchange = the training time that it cost / share, where the share rises with the skew
+    # from the first of these to the second. More keeps nodes closer, and training is that much slower.
+    time_share: float = 0.027
+    skewed_time_share: float = 0.25
+    # share *= fastest peer's speed / ours, up to this, beside other data. Only the slow node's exchanges hold
+    # the fast one in; they cost the slow node its own few steps.
+    max_haste: float = 4.0
+    # Where data are skewed, `gossipfl run` waits rather than take more steps than this without a pull.
+    # Accuracy falls quickly with more; fewer make training wait for the link more often.
+    max_lead: int = 16
 
     # Influence
 
@@ -41,25 +42,15 @@ class Tuning:
 
     # trend = min(1 - 1/N, max_trend) for N equally fast nodes. Nearer to 1, the model overshoots.
     max_trend: float = 0.7
-    # The same cap where data differ, and a pair's movement says less about the fleet's.
+    # The same cap where data are skewed, and a node's movement says less about the fleet's.
     max_skewed_trend: float = 0.5
-    # An interval between exchanges this many times the usual one was a partition or a pause, and teaches
-    # neither trend nor drift. Lower forgets them at every hiccup.
-    outage_intervals: float = 4
+    # It is added at the first pull after this many steps. More cost less time, and come in larger lumps.
+    trend_steps: int = 8
 
-    # Drift
+    # Second moments
 
-    # correction = (1 - drift_leak) * correction + drift_gain * pull, at each pull. It settles at gain / leak
-    # times the usual pull; more cancels more of the drift, until training turns unstable.
-    drift_gain: float = 0.2
-    drift_leak: float = 0.1
-    # The correction is added in this many portions per interval. One lump is unstable; more cost time.
-    drift_portions: int = 4
-    # interval += drift_smoothing * (last interval - interval). Higher follows the pace sooner, and its noise.
-    drift_smoothing: float = 0.2
-    # Portions stop this many intervals after the last pull, or a node that is cut off would be pushed on and
-    # on. Lower stops them whenever an exchange is late.
-    drift_horizon: float = 2
+    # They go with one exchange in this many, beside other data. They change slowly, and cost as much as it.
+    moments_every: float = 4
 
     # BatchNorm
 

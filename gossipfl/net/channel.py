@@ -6,6 +6,7 @@ means "no progress" rather than "too slow", and a bandwidth limit is smooth.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from typing import Any, Collection, Iterator
 
@@ -76,6 +77,10 @@ class SocketChannel:
         for start in range(0, max(len(data), 1), step):
             piece, lead = lead + view[start : start + step], b""
             await self._meter.throttle(len(piece))
+            if start:  # or a broken connection is not noticed, and asyncio logs each further write
+                await asyncio.sleep(0)
+            if not self.usable:
+                raise PeerError(self.failure or "the connection broke")
             with self._guarded(self._timeout):
                 await self._websocket.send_bytes(piece)
             self.bytes_sent += len(piece)

@@ -9,6 +9,7 @@ from gossipfl.errors import PeerError
 from gossipfl.net.transport import Channel, Handler, Transport
 from gossipfl.node.heat import Heat
 from gossipfl.node.mailbox import Mailbox, Status
+from gossipfl.node.members.calls import WatchedTransport
 from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.members.gossip import Gossip
 from gossipfl.node.members.recipe import Decide, RecipeAgreement
@@ -36,7 +37,7 @@ from gossipfl.protocol.messages import (
     TaskInfo,
 )
 from gossipfl.protocol.records import Member, State
-from gossipfl.protocol.sources import current_holders, serves_versions, sources
+from gossipfl.protocol.sources import current_holders, serves_versions, sources, to_average
 from gossipfl.remote.queries import fetch_model
 from gossipfl.store.checkpoints import Totals
 from gossipfl.store.folder import StateFolder
@@ -48,6 +49,7 @@ FRESH_SECONDS = 120.0  # nodes started with --fresh within this time of each oth
 _TICK_SECONDS = 0.5
 _ACTIVITY_SECONDS = 1.0
 _GOODBYE_SECONDS = 1.0
+_CALLERS_SECONDS = 1.5
 
 
 class Network(Protocol):
@@ -86,8 +88,9 @@ class Host:
         self._runtime = runtime
         self._network = network
         self._mailbox = mailbox
-        self._gossip = Gossip(runtime, fleet, table, network.transport, options)
-        self._recipe = RecipeAgreement(runtime, fleet, network.transport, self._gossip, options, task)
+        self._transport = transport = WatchedTransport(network.transport, fleet)
+        self._gossip = Gossip(runtime, fleet, table, transport, options)
+        self._recipe = RecipeAgreement(runtime, fleet, transport, self._gossip, options, task)
         self._heat = Heat(runtime, mailbox, options.max_temperature)
         self._activity = ActivityReporter(fleet, runtime.log)
         self._crashes = CrashReporter(options, runtime.log, mailbox)
@@ -125,7 +128,7 @@ class Host:
             self._mailbox,
             self.fleet,
             self._gossip,
-            network.transport,
+            self._transport,
             opening,
             folder,
             self._carried,
@@ -193,6 +196,8 @@ class Host:
             self._runtime.report_fault(error)
         if goodbyes:
             await asyncio.wait(goodbyes, timeout=_GOODBYE_SECONDS)
+        if self.fleet.me.cut_off:  # those that we cannot call hear it when they next call us
+            await asyncio.sleep(_CALLERS_SECONDS)
 
     async def close(self) -> None:
         if self._dashboard:
@@ -210,6 +215,7 @@ class Host:
         """The host's part of our row, to which a run adds its own. The trainer's `Status` is made with it."""
         options, network, mailbox, runtime = self._options, self._network, self._mailbox, self._runtime
         self._counter += 1
+        cut_off, links = self.fleet.links()
         row = Member(
             network.id,
             network.node,
@@ -219,6 +225,8 @@ class Host:
             State.LEFT if self._leaving else State.STARTING,
             fresh=options.fresh and runtime.now() - runtime.started <= FRESH_SECONDS,
             wait_for=options.wait_for,
+            cut_off=cut_off,
+            links=links,
             speed=mailbox.speed,
             step_seconds=mailbox.step_seconds,
             board=self._heat.board,
@@ -230,6 +238,7 @@ class Host:
 
     async def _tick(self) -> None:
         self._mailbox.measure(self._runtime.now())
+        self.fleet.update_links()
         self.fleet.refresh()
         self._gossip.note_changes()
         if self.run:
@@ -240,6 +249,10 @@ class Host:
         """What `pull` gives, from this node if it has that. Raises GossipError."""
         live = [self.fleet.refresh(), *self.fleet.live()]
         versions = serves_versions(holders := current_holders(live))
-        if self.run and live[0] in (holders if versions else sources(live)):
+        training_together = not versions and len(to_average(live)) > 1
+        if self.run and live[0] in (holders if versions else sources(live)) and not training_together:
             return await (self.run.current_file() if versions else self.run.model_file())
-        return (await fetch_model(self._network.transport, live[1:])).data
+        ours = self.run.model_file if self.run and training_together else None
+        return (
+            await fetch_model(self._transport, live if ours else live[1:], {live[0].id: ours} if ours else {})
+        ).data

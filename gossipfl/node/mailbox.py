@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import queue
 import statistics
 import time
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 _SPEED_WINDOW_SECONDS = 0.4
 _MIN_JOB_TIMEOUT = 1.0
+_LEAD_POLL_SECONDS = 0.05
 _MAX_STEP_SECONDS = 120.0
 
 
@@ -63,11 +65,14 @@ class Mailbox:
         self.inconsistent = (
             False  # a job was interrupted, so the live model may be half one thing and half another
         )
-        self._steps = 0
+        self.steps = 0
+        self.waited_steps = 0  # those that reached `max_lead`
+        self._pulled_at = 0  # in steps
         self._idle = False
         self._away = False
         # Written by the event loop only.
         self.status = Status()
+        self.max_lead = math.inf  # `step` waits once this many have passed without a pull
         self._rule: Rule | None = None
         self._wait_for_device: Callable[[], None] = lambda: None
         self._pause: Future[None] | None = None
@@ -81,16 +86,32 @@ class Mailbox:
 
     def step(self, samples: int, steps: int = 1) -> None:
         self.samples += samples
-        self._steps += steps
-        rule = self._rule
-        if rule and rule.stepped(self.samples):
-            with self._timed():
-                rule.correct(self.samples)
+        self.steps += steps
+        if self._rule:
+            self._rule.stepped()
         if self._jobs:
             self.run_jobs()
+        if self.steps - self._pulled_at >= self.max_lead:
+            self.waited_steps += 1
+            self._wait_for_pull()
         pause = self._pause
         if pause:
             self.serve(pause)
+
+    def note_pull(self) -> None:
+        self._pulled_at = self.steps
+
+    @property
+    def lead(self) -> int:
+        """The steps since the last pull. Any thread may ask."""
+        return self.steps - self._pulled_at
+
+    def _wait_for_pull(self) -> None:
+        """Not as `idle`, as this wait is part of the training's speed."""
+        while self.lead >= self.max_lead and not self._pause:
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=_LEAD_POLL_SECONDS)
+            self.run_jobs()
 
     def set_step_gain(self, gain: float) -> None:
         self.step_gain = gain
@@ -176,6 +197,9 @@ class Mailbox:
         """Has the trainer call `wait` before each piece of work that it times."""
         self._wait_for_device = wait
 
+    def limit_lead(self, steps: float) -> None:
+        self.max_lead = steps
+
     def pause(self) -> None:
         """Keeps the trainer in its next `step`, running jobs, until `resume`."""
         self._pause = self._pause or Future()
@@ -188,7 +212,7 @@ class Mailbox:
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         self._jobs.append((job, future))
-        if self._idle:
+        if self._idle or self.lead >= self.max_lead:
             self._wake.put(None)
         return future
 
@@ -213,11 +237,12 @@ class Mailbox:
     def present(self, now: float) -> bool:
         """Whether a job would be run soon. It would not during validation, say."""
         when, steps = self._last_step
-        return self._idle or (not self._away and (self._steps != steps or now - when < self.job_timeout))
+        waiting = self._idle or self.lead >= self.max_lead
+        return waiting or (not self._away and (self.steps != steps or now - when < self.job_timeout))
 
     def measure(self, now: float) -> None:
         """Works out `speed` and `step_seconds` from the counts."""
-        steps, samples = self._steps, self.samples
+        steps, samples = self.steps, self.samples
         if steps != self._last_step[1] or self._idle:
             self._last_step = (now, steps)
         then, steps_then, samples_then = self._seen

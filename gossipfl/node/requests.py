@@ -71,7 +71,7 @@ class Requests:
         exchanges = self._exchanges
         exchanges.suspend_mixing()
         try:
-            await exchanges.abort_mix(reason)
+            await exchanges.abort_mixes(reason)
             safe = await self._adoption.keep_unpublished(reason)
         finally:
             exchanges.resume_mixing()

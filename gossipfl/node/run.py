@@ -12,11 +12,15 @@ from msgspec.structs import replace
 
 from gossipfl.errors import GossipError
 from gossipfl.learning.default import DefaultRule
+from gossipfl.learning.influence import relay_weight
 from gossipfl.learning.plain import PlainAveraging
 from gossipfl.learning.rule import Rule
 from gossipfl.learning.tuning import Tuning
 from gossipfl.net.transport import Channel, Transport
+from gossipfl.node.exchange.averaging import Averaging
 from gossipfl.node.exchange.dialling import Exchanges
+from gossipfl.node.exchange.lead import LeadWatch
+from gossipfl.node.exchange.mixes import Mixes
 from gossipfl.node.exchange.peer_filter import PeerFilter
 from gossipfl.node.exchange.transfer import Transfers
 from gossipfl.node.mailbox import Mailbox, Status, TrainerAwayError
@@ -39,7 +43,6 @@ from gossipfl.node.model.state import ModelState
 from gossipfl.node.next_round import NextRound
 from gossipfl.node.phase_driver import PhaseDriver
 from gossipfl.node.reports.crash_dump import RunState
-from gossipfl.node.reports.distance import DistanceMeter
 from gossipfl.node.reports.metrics import MetricsRecorder
 from gossipfl.node.reports.outcome import Outcome
 from gossipfl.node.reports.results import Results
@@ -50,7 +53,6 @@ from gossipfl.node.stall import StallWatch
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol.activity import Activity
 from gossipfl.protocol.budget import Budget
-from gossipfl.protocol.neighbours import most_neighbours
 from gossipfl.protocol.phases import Action, Facts, Phase, Settings, Stage
 from gossipfl.protocol.progress import ProgressEstimate
 from gossipfl.protocol.provenance import Provenance
@@ -122,7 +124,7 @@ class Run:
             carried.counts.samples_trained,
         )
         self._ancestry = ancestry = Ancestry(process, provenance, budget)
-        self._rule = rule = _make_rule(opening, packing, options, runtime)
+        self._rule = rule = _make_rule(opening, options, runtime)
         self._live = live = LiveModel(adapter, layout, rule, mailbox)
         self._saver = saver = Saver(runtime, folder, checkpoint, self.totals)
         copier = snapshot_copier(options, adapter, folder.path)
@@ -136,18 +138,19 @@ class Run:
         self._adoption = adoption = Adoption(runtime, fleet, budget, ancestry, model, archive, files)
         self._evaluator = Evaluator(runtime, mailbox, enrolment, ancestry, model, live, archive, files)
         self._scoresheet = Scoresheet(runtime, fleet, transport, ancestry, rounds, options.timeout)
-        self._filter = PeerFilter(runtime, fleet, packing, robust=options.robust)
-        self._distances = DistanceMeter(packing.weights_size)
-        self._transfers = transfers = Transfers(
-            options, runtime, mailbox, fleet, ancestry, model, adoption, live, rule, packing, self._filter,
-            self._distances,
+        self._filter = peer_filter = PeerFilter(runtime, fleet, robust=options.robust)
+        averaging = Averaging(runtime, mailbox, adapter, model, peer_filter, packing, options.timeout)
+        self._mixes = mixes = Mixes(
+            options, mailbox, fleet, ancestry, model, rule, averaging, peer_filter, layout, packing,
+            has_moments=adapter.has_moments,
         )  # fmt: skip
+        transfers = Transfers(model, adoption, peer_filter, options.timeout)
         self._exchanges = Exchanges(
-            options, runtime, mailbox, fleet, transport, budget, ancestry, model, rule, transfers,
-            most_neighbours=most_neighbours(layout),
+            runtime, mailbox, fleet, transport, budget, ancestry, rule, mixes, transfers, options.timeout,
             reconcile=rounds.reconcile,
             on_model_taken=self._model_taken,
         )  # fmt: skip
+        self._lead = LeadWatch(runtime, mailbox, enrolment)
         self._layouts = LayoutCheck(runtime, fleet, transport, layout, options.timeout, enrolment.adapts_to)
         self._downloads = Downloads(runtime, mailbox, model, archive, options.timeout)
         self._metrics = metrics = MetricsRecorder(runtime, fleet, folder, self.totals)
@@ -266,17 +269,24 @@ class Run:
         )
         # The rest follows from those fields and the other members' rows.
         roster = fleet.roster(me)
+        relays = roster.partly_linked and me.state is State.FOLLOWING
         due = (
             me.result is not None
             and me.state is not State.FINISHED
             and fleet.running_time() >= self._next_round.due_at(me)
         )
         if budget.update(me, roster, self._runtime.now(), round_due=due):
-            self._weight = 0 if me.id in roster.excluded else self._rule.weight(me, roster.weight_peers)
+            weight = self._rule.weight(me, roster.weight_peers) or relay_weight(roster.weight_peers) * relays
+            self._weight = 0 if me.id in roster.excluded else weight
         estimate, adapt_to = budget.estimate, self._layouts.to_adapt_to
         progress = estimate.progress(samples)
         me = replace(
-            me, weight=self._weight, statement=budget.statement, trained=budget.our_work, progress=progress
+            me,
+            weight=self._weight,
+            relays=relays,
+            statement=budget.statement,
+            trained=budget.our_work,
+            progress=progress,
         )
         self._next_round.note_data(me, changed=self._data_changed())
         return me, Status(
@@ -303,6 +313,7 @@ class Run:
         for part in (self._exchanges, self._filter, self._layouts):
             part.prune()
         self._saver.check_folder()
+        self._limit_lead()
         before = stall.idle, stall.stalled
         stall.update(self._fleet.running_time(), training=me.state is State.TRAINING)
         if before != (stall.idle, stall.stalled):
@@ -324,9 +335,9 @@ class Run:
 
     def activity(self) -> Activity:
         return Activity(
-            exchanges=self._earlier_exchanges + self._transfers.mixes,
+            exchanges=self._earlier_exchanges + self._mixes.count,
             rollbacks=self._model.rollbacks,
-            partners=self._distances.partners(),
+            partners=self._mixes.partners(),
             failure=self._exchanges.failure,
         )
 
@@ -350,6 +361,7 @@ class Run:
         for task in self._tasks:
             task.cancel()
         self._mailbox.resume()
+        self._limit_lead()
         self._gossip.carry_ledger(None)
         opening = Opening(
             self._enrolment, checkpoint, self._untrained_optimizer, self._sample_ids, self._model.result_file
@@ -369,8 +381,14 @@ class Run:
         await self._model.capture()
         await self._model.save()
 
+    def _limit_lead(self) -> None:
+        me, roster, exchanges = self._fleet.me, self._fleet.roster(), self._exchanges
+        mixing = me.state is State.TRAINING and bool(roster.neighbours()) and not exchanges.closed
+        needed = self._rule.max_lead(me, roster.mixing)
+        self._lead.update(needed, self._mixes.count, exchanges.quiet_seconds, mixing=mixing)
+
     def _process_counts(self) -> Totals:
-        mixes, runtime = self._earlier_exchanges + self._transfers.mixes, self._runtime
+        mixes, runtime = self._earlier_exchanges + self._mixes.count, self._runtime
         return Totals(self._mailbox.samples, mixes, self._bytes_sent(), runtime.now() - runtime.started)
 
     # The life cycle
@@ -409,7 +427,7 @@ class Run:
         return Facts(
             me=fleet.me,
             roster=roster,
-            neighbours=exchanges.neighbours(),
+            neighbours=roster.neighbours(),
             settings=self._settings(),
             started=self._runtime.started,
             contacts_tried=self._gossip.contacts_tried,
@@ -429,7 +447,7 @@ class Run:
             hot=self._too_hot(),
             budget_spent=budget.estimate.done(self._mailbox.samples),
             fleet_work=budget.fleet_work,
-            exchanges=self._transfers.mixes,
+            exchanges=self._mixes.count,
             exchange_seconds=exchanges.slowest_seconds,
             transferring=exchanges.moving_whole_model,
             transfer_seconds=exchanges.whole_model_seconds,
@@ -460,7 +478,7 @@ class Run:
 
     async def _publish(self) -> None:
         try:
-            await self._exchanges.abort_mix("we publish")
+            await self._exchanges.abort_mixes("we publish")
             await self._rounds.publish()
         finally:
             self._exchanges.resume_mixing()
@@ -505,13 +523,13 @@ class Run:
         self._gossip.announce()
 
 
-def _make_rule(opening: Opening, packing: Packing, options: NodeOptions, runtime: Runtime) -> Rule:
+def _make_rule(opening: Opening, options: NodeOptions, runtime: Runtime) -> Rule:
     enrolment = opening.enrolment
     if enrolment.tuning is None:
-        return PlainAveraging(enrolment.adapter, packing, Tuning())
+        return PlainAveraging(enrolment.adapter, Tuning())
     tuning = (
         dataclasses.replace(enrolment.tuning, hold_from=math.inf)
         if options.local_batch_norm
         else enrolment.tuning
     )
-    return DefaultRule(enrolment.adapter, packing, tuning, runtime.log, small=opening.checkpoint.layout.small)
+    return DefaultRule(enrolment.adapter, tuning, runtime.log)

@@ -17,19 +17,27 @@ T = TypeVar("T")
 _MAX_REMEMBERED_WARNINGS = 256
 _REMEMBERED_SECONDS = 24 * 3600.0  # or after some months a node would have no room for a new warning
 _MAX_WAIT_SECONDS = 3600.0
+_OUT_OF_MEMORY = (
+    "Out of memory, so this node cannot exchange or save for now. It keeps trying. "
+    "Lower --batch, use --snapshots-on disk, or start anew with a smaller model."
+)
 
 
 class Runtime:
     """Knows nothing of fleets or models. It must be made on the event loop."""
 
     def __init__(
-        self, log: Log, rng: random.Random, cpu_clock: Callable[[], float] = time.thread_time
+        self,
+        log: Log,
+        rng: random.Random,
+        cpu_clock: Callable[[], float] = time.thread_time,
+        idle_cores: Callable[[], float] = float,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
         self.started = self.now()
         self.log = NoticeLog(log, self.now)
-        self.rng = rng
+        self.rng, self.idle_cores = rng, idle_cores
         self._on_fault: Callable[[BaseException], object] = lambda error: None
         self._cpu_clock = cpu_clock
         self._tasks: dict[asyncio.Future[None], None] = {}  # in order, so that a simulated run repeats
@@ -115,7 +123,10 @@ class Runtime:
         self._on_fault = call
 
     def report_fault(self, error: BaseException) -> None:
-        if self._first_time(repr(error)):
+        if isinstance(error, MemoryError):
+            if self._first_time(_OUT_OF_MEMORY):
+                self.log.error("out of memory", detail=_OUT_OF_MEMORY)
+        elif self._first_time(repr(error)):
             self.log.error("internal error", exc_info=error)
             self._on_fault(error)
 

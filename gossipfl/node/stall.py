@@ -23,7 +23,12 @@ class StallWatch:
 
     def update(self, now: float, *, training: bool) -> None:
         mailbox = self._mailbox
-        if self._since is None or not training or mailbox.samples != self._count:
+        if (
+            self._since is None
+            or not training
+            or mailbox.samples != self._count
+            or mailbox.lead >= mailbox.max_lead
+        ):
             if training and self._since is not None:
                 self._longest = max(self._longest, now - self._since)
             self._since, self._count = now if training else None, mailbox.samples

@@ -89,9 +89,12 @@ def publisher(ours: Member, peers: Sequence[Member]) -> Member:
     return min(candidates, key=lambda member: (not member.mixes, member.samples == 0, member.id))
 
 
-def closing_exchanges(neighbours: int, *, work_missing: bool = False) -> int:
-    """How often the publisher mixes after all training has ended: more, while it lacks a node's work."""
-    return EXCHANGES_PER_NEIGHBOUR * neighbours * (4 if work_missing else 1)
+def closing_exchanges(neighbours: int, depth: int = 1, *, work_missing: bool = False) -> int:
+    """How often the publisher mixes after all training has ended: more, while it lacks a node's work.
+
+    Along a chain of `depth` links, work diffuses in a time that grows with its square.
+    """
+    return max(EXCHANGES_PER_NEIGHBOUR * (4 if work_missing else 1), 2 * depth**2 - 1) * neighbours
 
 
 def lacking_result(ours: Member, live: Iterable[Member]) -> Iterator[Member]:

@@ -71,8 +71,10 @@ def dialler_share(dialler: Member, answerer: Member) -> float:
     return b / (a + b)
 
 
-def common_reference(diallers: Sequence[str], answerers: Sequence[str]) -> str | None:
-    return next((reference for reference in diallers if reference in answerers), None)
+def damping(share: float, dialler_limit: float, answerer_limit: float) -> float:
+    """Scales both sides' pulls alike, so that the mean is kept and neither moves further than it may."""
+    limits = ((dialler_limit, share), (answerer_limit, 1 - share))
+    return min([1.0, *(limit / part for limit, part in limits if part)])
 
 
 def leads(a: Member, b: Member) -> bool:

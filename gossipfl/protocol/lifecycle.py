@@ -264,7 +264,9 @@ def _closing(phase: Phase, facts: Facts, now: float) -> Transition:
     deadline = _deadline(phase, facts, _seconds_for_others(facts))
     partners, exchanges = facts.neighbours if me.mixes else (), facts.exchanges - phase.exchanges
     if not roster.planned(me, Intent.TAKE) and finish.publisher(me, roster.peers).id == me.id:
-        mixed = exchanges >= finish.closing_exchanges(len(partners), work_missing=facts.work_missing)
+        mixed = exchanges >= finish.closing_exchanges(
+            len(partners), roster.depth(), work_missing=facts.work_missing
+        )
         deadline = now if mixed else min(deadline, phase.since + _seconds_for_mixing(facts))
     if now < deadline:
         return Transition(phase, wake_at=deadline)
@@ -349,14 +351,15 @@ def _reporting(phase: Phase, facts: Facts, now: float) -> Transition:
         return Transition(_enter(Stage.STAYING, phase, facts, now), Reason(detail, "staying", "info"))
     if phase.state is State.FINISHED and facts.settings.resumable and now >= facts.round_due_at:
         return _restart(phase, facts, now, _DUE)
-    merging = [member for member in facts.roster.peers if member.lineage.merges]
-    if (
-        phase.state is State.FINISHED
-        and facts.settings.resumable
-        and finish.training_again(facts.me, merging)
-    ):
-        return _restart(phase, facts, now, Reason("a peer has merged its model with our result"))
+    if phase.state is State.FINISHED and facts.settings.resumable and _next_round_begun(facts):
+        return _restart(phase, facts, now, Reason("a peer has opened a round from our result"))
     return Transition(_enter(Stage.DONE, phase, facts, now), Reason("the result is reported"), Action.EXIT)
+
+
+def _next_round_begun(facts: Facts) -> bool:
+    """By a merge, or by a node that will leave too. A fleet that stays opens round after round."""
+    peers = [member for member in facts.roster.peers if member.lineage.merges or not member.standby]
+    return finish.training_again(facts.me, peers)
 
 
 def _staying(phase: Phase, facts: Facts, now: float) -> Transition:

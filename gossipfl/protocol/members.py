@@ -94,6 +94,11 @@ class MemberTable:
             for row, beat, trained, heard in zip(self._rows, self._beats, self._trained, self._heard)
         ]
 
+    def heard_at(self, member_id: str) -> float:
+        """When the member was last known to be running."""
+        at = self._places.get(member_id)
+        return -math.inf if at is None else self._heard[at]
+
     def everyone(self) -> list[Member]:
         return list(self._rows)
 

@@ -26,12 +26,12 @@ from gossipfl.protocol.work import Contributions
 from gossipfl.weights.layout import Layout
 from gossipfl.weights.tensor_bytes import is_pickle
 
-VERSION = 2
+VERSION = 3
 MAX_MESSAGE_BYTES = wire.MAX_BYTES
 MAX_MEMBERS = 4096
 MAX_VERSIONS = 1024
 
-ReferenceIds = Annotated[Tuple[Id, ...], Meta(max_length=2)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
@@ -89,29 +89,41 @@ class Introduce(msgspec.Struct, frozen=True):
     task_info: TaskInfo = msgspec.field(name="brief")
 
 
+class MixTerms(msgspec.Struct, frozen=True, array_like=True):
+    """One side's conditions for mixing. Fields may only be added at the end."""
+
+    dense: bool = False  # either side can insist on that
+    factoring: Id = ""  # names the tensors that it trains
+    bases: Id = ""  # the exchange that left the low-rank bases which it shares with the other side
+    reference: Id = ""  # the same, for a dense exchange
+    moments: bool = False  # it would share Adam's second moments
+    max_share: Share = 1.0  # the furthest that it may move, given its other exchanges
+    round_trip: Amount = 0  # the least that its calls to the other side have taken
+
+
 @dataclass(frozen=True)
 class Offer:
-    """Proposes an exchange, and lists the references that the sender shares with the receiver."""
+    """Proposes an exchange."""
 
     member: Member
-    references: ReferenceIds
-    exchange: Id  # becomes the id of the new reference
+    exchange: Id  # names the bases or the reference that it leaves
+    terms: MixTerms = field(default_factory=MixTerms)
     held: Contributions = field(default_factory=dict)  # by the sender's model, since its round began
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Accepts an Offer and lists the sender's references, or declines it as `busy`."""
+    """Accepts an Offer, or declines it as `busy`."""
 
     member: Member
-    references: ReferenceIds = ()
+    terms: MixTerms = field(default_factory=MixTerms)
     busy: bool = False
     held: Contributions = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """The sender has received everything, and holds the new reference or model."""
+    """The sender has received everything, and holds the new model."""
 
     refusal: Reason = ""  # of a Rollback
 

@@ -4,7 +4,6 @@ Every node orders the mixing nodes on the same two rings and takes those next to
 graph connected; the second, in an unrelated order, keeps paths short. A node that comes or goes changes only
 the links near it, so the others keep their references.
 
-Each neighbour costs a copy of the model, so with a large one a node has only one link on the second ring.
 """
 
 from __future__ import annotations
@@ -17,44 +16,21 @@ from typing import Iterable, Sequence
 
 from gossipfl.protocol.messages import MAX_MEMBERS
 from gossipfl.protocol.records import Member
-from gossipfl.weights.layout import Layout
 
 MAX_NEIGHBOURS = 4
 _FIRST_RETRY_SECONDS = 0.5
 _LAST_RETRY_SECONDS = 8.0
 
 
-def most_neighbours(layout: Layout) -> int:
-    return MAX_NEIGHBOURS if layout.small else MAX_NEIGHBOURS - 1
-
-
-def neighbours(our_id: str, others: Iterable[str], most: int = MAX_NEIGHBOURS) -> frozenset[str]:
+def neighbours(our_id: str, others: Iterable[str]) -> frozenset[str]:
     others = frozenset(others)
-    return others if len(others) <= most else _linked(our_id, others | {our_id}, most)
+    return others if len(others) <= MAX_NEIGHBOURS else _beside(our_id, others | {our_id})
 
 
 @lru_cache(maxsize=8)
-def _linked(our_id: str, ids: frozenset[str], most: int) -> frozenset[str]:
-    first, second = (sorted(ids, key=places) for places in (_on_first, _on_second))
-
-    def beside(key: str) -> set[str]:
-        at = first.index(key)
-        return {first[at - 1], first[(at + 1) % len(first)]}
-
-    def link(at: int) -> tuple[str, str]:
-        return second[at % len(second)], second[(at + 1) % len(second)]
-
-    def granted(at: int) -> bool:
-        """Links are granted in an order that does not depend on who else is there."""
-        turn = _place("".join(link(at)))
-        earlier = (other for other in (at - 1, at + 1) if _place("".join(link(other))) < turn)
-        return most == MAX_NEIGHBOURS or not any(
-            link(other)[0] not in beside(link(other)[1]) and granted(other) for other in earlier
-        )
-
-    ours = second.index(our_id)
-    more = (key for at in (ours - 1, ours) if granted(at) for key in link(at))
-    return frozenset({*beside(our_id), *more} - {our_id})
+def _beside(our_id: str, ids: frozenset[str]) -> frozenset[str]:
+    rings = [sorted(ids, key=places) for places in (_on_first, _on_second)]
+    return frozenset(ring[(ring.index(our_id) + side) % len(ring)] for ring in rings for side in (-1, 1))
 
 
 @lru_cache(maxsize=MAX_MEMBERS)

@@ -11,13 +11,14 @@ from msgspec import Meta, Struct, field
 from typing_extensions import Annotated
 
 from gossipfl.errors import UsageError
-from gossipfl.protocol.activity import Activity
+from gossipfl.protocol.activity import Activity, ShortId
 from gossipfl.protocol.board import Board
 
 MAX_TEXT = 128
 MAX_ADDRESSES = 16
 MAX_METRICS = 16
 MAX_ASIDE = 16
+MAX_LINKS = 8
 MAX_REPLACED = 16
 MAX_COUNT = 2**53
 MAX_CLASSES = 10_000  # of a built-in task
@@ -164,6 +165,10 @@ class Member(Struct, frozen=True):
     work: Count = 0  # samples that its model's history has been trained on, by anyone
     earlier_work: Count = 0  # the part of that from before this round
     isolated: bool = field(default=True, name="apart")  # its model has not met another lately
+    cut_off: bool = False  # some node is alive, and cannot be called from here
+    # While any node is cut off: the peers that it calls, so that all can tell if the fleet is connected
+    links: Annotated[Tuple[ShortId, ...], Meta(max_length=MAX_LINKS)] = ()
+    relays: bool = False  # it does not train, and mixes as an equal so that others' work passes through it
     diverged: bool = field(default=False, name="astray")  # its weights have run away, and it needs a peer's
     holding: bool = False  # its BatchNorm layers are held at the fleet's statistics
     result: Optional[Result] = None
@@ -207,4 +212,5 @@ class Member(Struct, frozen=True):
     def mixes(self) -> bool:
         """Whether it is a link in the neighbour graph."""
         sound = not (self.diverged or self.stalled)
-        return self.state in (State.TRAINING, State.FINISHING) and self.weight > 0 and sound
+        equal = self.state in (State.TRAINING, State.FINISHING) or self.relays
+        return equal and self.weight > 0 and sound

@@ -8,6 +8,8 @@ from typing import Sequence
 from gossipfl.protocol.handshake import Intent, leader, plan
 from gossipfl.protocol.records import Member, State
 
+_MAX_AVERAGED = 16
+
 
 def sources(live: Sequence[Member]) -> list[Member]:
     """The holders of the result if there is one, or else of the leading lineage; the best first.
@@ -49,3 +51,9 @@ def current_holders(live: Sequence[Member]) -> list[Member]:
 def serves_versions(holders: Sequence[Member]) -> bool:
     """A fleet that goes from round to round is asked for its current version, not for a model in training."""
     return any(each.standby for each in holders)
+
+
+def to_average(live: Sequence[Member]) -> list[Member]:
+    """The nodes whose mean is the fleet's model in mid-round. One node's own leans towards its classes."""
+    equals = [member for member in sources(live) if member.mixes and not member.result]
+    return sorted(equals, key=lambda member: member.weight, reverse=True)[:_MAX_AVERAGED]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 from dataclasses import dataclass
-from typing import Awaitable, Callable, Sequence
+from typing import Awaitable, Callable, Mapping, Sequence
 
 from gossipfl.errors import GossipError, PeerError
 from gossipfl.net.transport import HANDSHAKE_SECONDS, Channel, Target, Transport, request
@@ -13,13 +13,16 @@ from gossipfl.protocol import messages
 from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, Catalogue, Fetch, Grant, M, Receipt, Sync
 from gossipfl.protocol.provenance import Provenance
 from gossipfl.protocol.records import Member
-from gossipfl.protocol.sources import current_holders, serves_versions, sources
+from gossipfl.protocol.sources import current_holders, serves_versions, sources, to_average
 from gossipfl.protocol.versions import Version
+from gossipfl.remote.mean import RunningMean
 from gossipfl.store.model_file import MAX_MODEL_BYTES, ModelFile, parse_model
 from gossipfl.weights import tensor_bytes
+from gossipfl.weights.layout import listing
 
 BUSY_SECONDS = 90.0  # the longest wait for a turn, while every node that has the model is serving others
 _MAX_SOURCES = 4
+_AT_ONCE = 4  # models in memory
 _MIN_RETRY_SECONDS = 0.2
 _MAX_COPY_SECONDS = 1200.0  # a small board's time for the largest model, and its trainer's longest step
 
@@ -67,8 +70,20 @@ async def request_catalogue(transport: Transport, member: Member, limit: int) ->
         return await request(channel, Catalogue(limit=limit), Catalogue, HANDSHAKE_SECONDS)
 
 
-async def fetch_model(transport: Transport, live: Sequence[Member]) -> FleetModel:
-    """The current version of a fleet that stays, or else the best model there is. Raises GossipError."""
+async def fetch_model(
+    transport: Transport,
+    live: Sequence[Member],
+    local: Mapping[str, Callable[[], Awaitable[bytes]]] | None = None,
+) -> FleetModel:
+    """The current version of a fleet that stays, or else the best model there is. Raises GossipError.
+
+    `local` gives the model of a node in this process, by its id.
+    """
+
+    async def own(member: Member) -> FleetModel | Grant:
+        if local and member.id in local:
+            return FleetModel(await local[member.id](), member.node, member.work)
+        return await _fetch_from(transport, member)
 
     async def current(member: Member) -> FleetModel | Grant:
         sha256 = (await request_catalogue(transport, member, 0)).current
@@ -77,7 +92,31 @@ async def fetch_model(transport: Transport, live: Sequence[Member]) -> FleetMode
 
     if serves_versions(holders := current_holders(live)):
         return await _from_any(holders, current)
-    return await _from_any(sources(live), lambda member: _fetch_from(transport, member))
+    members = to_average(live)
+    return (len(members) > 1 and await _mean_of(members, own)) or await _from_any(sources(live), own)
+
+
+async def _mean_of(
+    members: Sequence[Member], fetch: Callable[[Member], Awaitable[FleetModel | Grant]]
+) -> FleetModel | None:
+    """Of those that give their model, by their weights; or the result, if there is one by now."""
+    mean, given, run = RunningMean(), [], asyncio.get_running_loop().run_in_executor
+    for start in range(0, len(members), _AT_ONCE):
+        group = members[start : start + _AT_ONCE]
+        copies = await asyncio.gather(*(_from_any([each], fetch) for each in group), return_exceptions=True)
+        for member, copy in zip(group, copies):
+            if isinstance(copy, FleetModel):
+                if copy.version:
+                    return copy
+                if await run(None, mean.add, copy.data, member.weight):
+                    given.append((member.node, copy.work))
+            elif not isinstance(copy, GossipError):
+                raise copy
+    if not given:
+        return None
+    names = listing(sorted(node for node, _ in given), quoted=False)
+    source = f"the mean of {names}" if len(given) > 1 else names
+    return FleetModel(await run(None, mean.file), source, max(work for _, work in given))
 
 
 async def fetch_version(

@@ -22,6 +22,7 @@ MODULES = (
     "adapters/portable/arrays.py",
     "adapters/portable/torch_arrays.py",
     "adapters/portable/torch_optimizer.py",
+    "adapters/portable/torch_products.py",
     "adapters/portable/torch_module.py",
     "adapters/portable/user_scores.py",
     "sidecar/wire.py",

@@ -93,11 +93,13 @@ class TrainerConnection:
         with contextlib.suppress(OSError):  # the receiving thread reports the loss
             self._wire.send(pack(kind, fields, arrays))
 
-    def read(self, what: str, timeout: float | None) -> tuple[StateHeader, Tensors]:
+    def read(
+        self, what: str, timeout: float | None, arrays: Tensors | None = None, **fields: Any
+    ) -> tuple[StateHeader, Tensors]:
         """The trainer's state at its next step. Raises TrainerAwayError if that is over `timeout` away."""
         with self._changed:
             self._requested_id, self._state = self._requested_id + 1, None
-        self.send("read", id=self._requested_id, what=what)
+        self.send("read", arrays, id=self._requested_id, what=what, **fields)
         with self._changed:
             if not self._wait_for(lambda: self._acknowledged_id == self._requested_id, timeout):
                 self._requested_id += 1  # so that a late answer is not kept

@@ -5,8 +5,9 @@ each `read` with `reading` at once, and with `state` when the copy is made, and 
 
 The sidecar sends `status` at least once a second. Its other messages are commands, which the trainer carries
 out in order: `read`, `pull`, `load`, `load_optimizer`, `hold`, `release`, `standing`, `say`, `ready`,
-`evaluate`, `round`, and last `end` or `error`. Both sides pass over kinds and fields that they do not know,
-so `ready` lists the `FEATURES` that came after the first release.
+`evaluate`, `round`, and last `end` or `error`. A client that `multiplies` gets `mix`, `mix_moments`,
+`extrapolate` and `end_extrapolation` in place of `pull`. Both sides pass over kinds and fields that they do
+not know, so `ready` lists the `FEATURES` that came after the first release.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from gossipfl.protocol.records import MAX_METRICS, Amount, Count, Text
 from gossipfl.sidecar.wire import Message, WireError
 from gossipfl.weights.layout import TensorSpec
 
-FEATURES = ("evaluate", "next_round")
+FEATURES = ("evaluate", "next_round", "max_lead")
 T = TypeVar("T")
 Recorded = Annotated[Dict[Text, Tuple[Count, float]], msgspec.Meta(max_length=MAX_METRICS)]
 
@@ -35,6 +36,8 @@ class ModelDescription:
     skipped: Tuple[str, ...] = ()  # entries of a state dict that are not dense tensors
     batch_norms: Tuple[Tuple[str, str, float], ...] = ()  # each layer's mean, variance and epsilon
     on_cpu: bool = False  # False also where it is not known
+    multiplies: bool = False  # it knows the commands of the low-rank exchange
+    has_moments: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Hello:
     epochs: Any = None
     pretrained: bool = False
     evaluates: bool = False
+    max_lead: Any = None
     options: Dict[str, Any] = field(default_factory=dict)
 
 
@@ -90,6 +94,7 @@ class StateHeader:
     id: int
     outline: str = ""
     samples: Count = 0
+    frozen: Tuple[str, ...] = ()
     under_way: bool = False  # it has begun to train, under an earlier sidecar
 
 

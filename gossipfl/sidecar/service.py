@@ -116,6 +116,7 @@ class Sidecar:
             hello.epochs,
             hello.pretrained,
             connection.score if hello.evaluates else None,
+            hello.max_lead,
         )
         check_size(Layout(model.specs, enrolment.classes))  # before the trainer copies it
         session = SidecarSession(connection, model, options, make_log(options.log_level, options.log_format))

@@ -229,6 +229,7 @@ class SidecarSession(Session):
             "waiting": printable(self.waiting_for),
             "peers": self.peers,
             "paused": self._remote.paused,
+            "max_lead": self._remote.max_lead if math.isfinite(self._remote.max_lead) else None,
             "others": estimate.others - self._uncounted,
             "budget": estimate.budget,
             "done_at": estimate.done_at + self._uncounted if math.isfinite(estimate.done_at) else None,

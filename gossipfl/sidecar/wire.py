@@ -61,6 +61,15 @@ def pack(kind: str, fields: Optional[Named] = None, arrays: Optional[Named] = No
     return buffer
 
 
+def prefixed(**groups: Any) -> Named:
+    """Several groups of named arrays, as those of one message."""
+    return {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
+
+
+def group_of(group: str, arrays: Named) -> Named:
+    return {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(group + "/")}
+
+
 class MessageSocket:
     """A connected socket. Any thread may send, and one may receive. Both raise OSError once it is lost."""
 

@@ -96,6 +96,7 @@ class Loop:
             epochs,
             task.supplied,
             resumable=True,
+            waits_for_links=True,
             sample_ids=task.sample_ids,
             evaluate=self.score,
             grow=task.grow,

@@ -1,4 +1,4 @@
-"""The arithmetic of one exchange between the dialling node `a` and the answering node `b`.
+"""The arithmetic of a dense exchange between the dialling node `a` and the answering node `b`.
 
 With reference r, qa = Q(xa - r), qb = Q(xb - r) and s = wb / (wa + wb):
 
@@ -10,22 +10,20 @@ compute the new reference by the same operations on the same bytes, so their cop
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
 
 from gossipfl.weights import codec, guards
 from gossipfl.weights.codec import Coded
+from gossipfl.weights.layout import Role
 from gossipfl.weights.packing import BLOCK, Packing
+from gossipfl.weights.pull import Pull
 from gossipfl.weights.tensor_bytes import Array
 
-
-@dataclass(frozen=True)
-class Pull:
-    """A finished exchange, packed: amounts to add to the weights, and the peer's values of the buffers."""
-
-    flat: Array
-    share: float  # how far each buffer moves towards the peer's
+CHECKSUM_BYTES = 8
+FIRST_CONTACT_BITS = 16  # at least: with no reference, the values themselves are rounded
 
 
 @dataclass(frozen=True)
@@ -35,21 +33,19 @@ class Terms:
     bits: int  # of what we send; the peer chooses its own
     dialling: bool
     dialler_share: float  # s
-    trend: float = 0.0  # the part of the reference's movement that is added to our pull
+    damping: float = 1.0  # scales both sides' pulls
 
 
 class Mixer:
-    """One side of one exchange, a part at a time. It turns `snapshot` into the pull, in place."""
+    """One side of one exchange, by parts. In place, `snapshot` becomes the pull and `reference` the next."""
 
-    def __init__(
-        self, packing: Packing, snapshot: Array, reference: Array, next_reference: Array, terms: Terms
-    ) -> None:
+    def __init__(self, packing: Packing, snapshot: Array, reference: Array, terms: Terms) -> None:
+        self._packing = packing
         self._parts = packing.parts
         self._snapshot = snapshot
         self._reference = reference
-        self._next_reference = next_reference
         self._terms = terms
-        self._share = terms.dialler_share if terms.dialling else 1 - terms.dialler_share
+        self._share = terms.damping * (terms.dialler_share if terms.dialling else 1 - terms.dialler_share)
         self._ours: dict[int, tuple[Coded, float]] = {}
         # Reused for every part: mapping fresh pages for each would cost more than the arithmetic.
         self._room = np.empty((2, self._parts[0].blocks if self._parts else 0, BLOCK), np.float32)
@@ -81,14 +77,24 @@ class Mixer:
 
         gap *= np.float32(self._terms.dialler_share)
         a += gap
-        next_reference = part.view(self._next_reference)
-        np.add(reference[:edge], a[:edge], out=next_reference[:edge])
-        next_reference[edge:] = a[edge:]
-
-        if self._terms.trend:
-            a[edge : part.weights] -= reference[edge : part.weights]
-            a *= np.float32(self._terms.trend)
-            pull[: part.weights] += a[: part.weights]
+        reference[:edge] += a[:edge]
+        reference[edge:] = a[edge:]
 
     def pull(self) -> Pull:
-        return Pull(self._snapshot, self._share)
+        weights, buffers = (self._packing.views(self._snapshot, role) for role in (Role.WEIGHT, Role.BUFFER))
+        return Pull(self._share, weights, buffers)
+
+
+def checksums(packing: Packing, snapshot: Array) -> bytes:
+    """Swapped at a first contact, so that tensors which both sides hold alike need not travel."""
+    slots = (slot.view(snapshot).reshape(-1) for slot in packing.slots)
+    return b"".join(hashlib.sha256(each.data).digest()[:CHECKSUM_BYTES] for each in slots)
+
+
+def first_reference(packing: Packing, snapshot: Array, ours: bytes, theirs: bytes) -> Array:
+    """Zeros, and the tensors whose checksums are equal."""
+    reference = packing.zeros()
+    for slot, at in zip(packing.slots, range(0, len(ours), CHECKSUM_BYTES)):
+        if ours[at : at + CHECKSUM_BYTES] == theirs[at : at + CHECKSUM_BYTES]:
+            slot.view(reference)[...] = slot.view(snapshot)
+    return reference

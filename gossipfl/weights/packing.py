@@ -15,7 +15,7 @@ from typing import Iterable
 import numpy as np
 
 from gossipfl.weights.layout import Layout, Role, TensorSpec
-from gossipfl.weights.tensor_bytes import Array
+from gossipfl.weights.tensor_bytes import Array, Tensors
 
 BLOCK = 256  # values that share one scale
 PART_BLOCKS = 1024  # blocks coded and sent as one message: 1 MiB of float32, which stays in the CPU's cache
@@ -70,6 +70,9 @@ class Packing:
 
     def zeros(self) -> Array:
         return np.zeros(self.size, np.float32)
+
+    def views(self, flat: Array, role: Role) -> Tensors:
+        return {slot.spec.name: slot.view(flat) for slot in self.slots if slot.spec.role is role}
 
     def _append(self, specs: Iterable[TensorSpec]) -> None:
         for spec in specs:

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from gossipfl.weights.references import References
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gossipfl.protocol.handshake import common_reference
 from gossipfl.weights.packing import BLOCK, PART_BLOCKS, Packing
-from gossipfl.weights.references import References
 from tests.weights.helpers import Side, exchange, layout_of, random_flat
 
 WEIGHTS = {"big": (30, 41), "backbone": (40, 256), "bias": (7,), "scalar": ()}

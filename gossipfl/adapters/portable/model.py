@@ -1,10 +1,14 @@
 """A model of any framework, seen as named tensors."""
 
-from typing import Any, Dict, Iterable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, Iterable, Iterator, Mapping, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
 
 from gossipfl.errors import UsageError
 
 Array = Any  # a NumPy array
+Arrays = Mapping[str, Array]
+Products = Tuple[Dict[str, Array], Dict[str, Array], Dict[str, Array]]
 
 # A tensor's role: trained and averaged, a running statistic, or moved only with the whole model.
 WEIGHT, BUFFER, UNMIXED = "weight", "buffer", "unmixed"
@@ -26,6 +30,8 @@ class Model:
     skipped: Sequence[str] = ()  # entries of a state dict that are not dense tensors
     batch_norms: Sequence[BatchNormLayer] = ()
     on_cpu = False  # False also where it is not known
+    has_moments = False  # its optimizer is Adam, or one like it
+    _anchor: Optional[Dict[str, Any]] = None  # of `extrapolate`
 
     def arrays(self) -> Mapping[str, Array]:
         """Every tensor. The arrays may share the model's memory, so they are good until its next step."""
@@ -41,6 +47,53 @@ class Model:
         Adding could make a variance negative, if it has shrunk since the exchange began.
         """
         raise NotImplementedError
+
+    def frozen(self) -> Sequence[str]:
+        """The weights that are known not to be trained at present."""
+        return ()
+
+    def project(self, left: Arrays, right: Arrays, whole: Sequence[str]) -> Products:
+        """`right @ X.T` and `left @ X` for each matrix X that they name, and copies of the `whole` ones."""
+        live = self.arrays()
+        matrices = {name: live[name].reshape(len(live[name]), -1) for name in left}
+        with np.errstate(all="ignore"):  # the node's guards report a model that has diverged
+            return (
+                {name: right[name] @ matrix.T for name, matrix in matrices.items()},
+                {name: left[name] @ matrix for name, matrix in matrices.items()},
+                {name: live[name].copy() for name in whole},
+            )
+
+    def pull(self, entries: Arrays, left: Arrays, right: Arrays, share: float) -> None:
+        """As `apply`. It also adds `left.T @ right` to each matrix that they name."""
+
+        def changes() -> Iterator[Tuple[str, Array]]:
+            for name in (*entries, *left):
+                change = entries[name] if name in entries else left[name].T @ right[name]
+                change = change.reshape(self.shapes[name])
+                if self._anchor and name in self._anchor:
+                    self._anchor[name] += change
+                yield name, change
+
+        self.apply(changes(), share)
+
+    def extrapolate(self, part: float) -> None:
+        """Adds again a `part` of how the weights have moved since the last call, pulls aside."""
+        live, before = self.arrays(), self._anchor
+        names = [name for name, role in self.roles.items() if role == WEIGHT]
+        now = self._anchor = {name: np.array(live[name]) for name in names}
+        if before:
+            with np.errstate(all="ignore"):
+                self.apply(((name, part * (now[name] - before[name])) for name in names), 0)
+
+    def end_extrapolation(self) -> None:
+        self._anchor = None
+
+    def second_moments(self, matrices: Sequence[str], vectors: Sequence[str]) -> Arrays:
+        """Adam's, without their bias, if they exist. Of a matrix, its row means and then its column means."""
+        return {}
+
+    def pull_moments(self, entries: Arrays, left: Arrays, right: Arrays, share: float) -> None:
+        """As `pull`, for the second moments. None loses more than `share` of itself."""
 
     def wait_for_device(self) -> None:
         """Returns when the model's GPU has done the work that is queued for it."""

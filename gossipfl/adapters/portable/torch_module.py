@@ -1,20 +1,23 @@
 """A torch.nn.Module as a model, on any device, in any float type and memory format."""
 
 import itertools
-from typing import Any, Collection, Dict, Iterable, List, Mapping, Set, Tuple
+from typing import Any, Collection, Dict, Iterable, List, Mapping, Sequence, Set, Tuple
 
 from gossipfl.adapters.portable.model import (
     BUFFER,
     UNMIXED,
     WEIGHT,
     Array,
+    Arrays,
     BatchNormLayer,
     Model,
+    Products,
     changed_shape,
     missing_tensor,
 )
 from gossipfl.adapters.portable.torch_arrays import ArrayViews, Tensor, from_array, moved, real_data, torch
 from gossipfl.adapters.portable.torch_optimizer import Optimizers
+from gossipfl.adapters.portable.torch_products import add_product, as_arrays, as_matrix, beside, product
 from gossipfl.errors import UsageError
 
 _PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel")
@@ -29,6 +32,7 @@ class TorchModel(Model):
     def __init__(self, module: "torch.nn.Module", optimizer: Any) -> None:
         self._module = module
         self._optimizers = Optimizers(optimizer)
+        self.has_moments = self._optimizers.has_moments
         state = module.state_dict(keep_vars=True)
         keys = {name: key for key, name in _plain_names(module).items() if _is_dense(key, state[key])}
         self.index = TensorIndex(module, keys)
@@ -66,14 +70,79 @@ class TorchModel(Model):
             _overwrite(live[name], values)
 
     def apply(self, pull: Iterable[Tuple[str, Any]], share: float) -> None:
-        """The entries may be arrays or tensors."""
-        live = self.live()
-        entries = ((name, torch.as_tensor(entry, device="cpu"), live[name].device) for name, entry in pull)
-        for name, incoming in moved(entries):
+        self.pull(dict(pull), {}, {}, share)
+
+    def frozen(self) -> Sequence[str]:
+        weights = [name for name, role in self.roles.items() if role == WEIGHT]
+        return [
+            name for name, tensor in zip(weights, self.index.look_up(weights)) if not tensor.requires_grad
+        ]
+
+    def project(self, left: Arrays, right: Arrays, whole: Sequence[str]) -> Products:
+        live, by_right, by_left = self.live(), {}, {}
+        lefts, rights = beside(left, live), beside(right, live)
+        for name in left:
+            matrix = as_matrix(live[name])
+            by_right[name], by_left[name] = (
+                product(matrix, rights[name].t()).t(),
+                product(lefts[name], matrix),
+            )
+        copies = ((name, live[name].to(torch.float32, copy=True)) for name in whole)
+        return as_arrays(by_right.items()), as_arrays(by_left.items()), as_arrays(copies)
+
+    def pull(self, entries: Arrays, left: Arrays, right: Arrays, share: float) -> None:
+        live, anchor = self.live(), self._anchor or {}
+
+        def targets(name: str) -> List[Tensor]:
+            return [live[name], anchor[name]] if name in anchor else [live[name]]
+
+        for name, incoming in moved((name, from_array(entries[name]), live[name].device) for name in entries):
             if self.roles[name] == WEIGHT:
-                live[name].add_(incoming)
+                for tensor in targets(name):
+                    tensor.add_(incoming.to(tensor.device))
             else:
                 _interpolate(live[name], incoming, share)
+        lefts, rights = beside(left, live), beside(right, live)
+        for name in left:
+            for tensor in targets(name):
+                add_product(tensor, lefts[name].to(tensor.device), rights[name].to(tensor.device))
+
+    def extrapolate(self, part: float) -> None:
+        """Narrow floats are left alone: rounding would swallow most of the movement."""
+        live, before, frozen = self.live(), self._anchor or {}, set(self.frozen())
+        self._anchor = {}
+        for name, tensor in live.items():
+            if self.roles[name] == WEIGHT and name not in frozen and tensor.element_size() >= 4:
+                anchor = before.get(name)
+                if anchor is None or (anchor.device, anchor.dtype) != (tensor.device, tensor.dtype):
+                    with torch.inference_mode(False):  # or it could never be written to outside it
+                        anchor = tensor.clone()
+                else:  # in place, the anchor ends where the weights were
+                    anchor.lerp_(tensor.lerp_(anchor, -part), 1 / (1 + part))
+                self._anchor[name] = anchor
+
+    def second_moments(self, matrices: Sequence[str], vectors: Sequence[str]) -> Arrays:
+        means, factored = {}, set(matrices)
+        for name, (moment, filled) in self._moments([*matrices, *vectors]).items():
+            sides = (
+                [as_matrix(moment).mean(dim) for dim in (1, 0)] if name in factored else [moment.reshape(-1)]
+            )
+            means[name] = torch.cat(sides).float() / filled
+        return as_arrays(means.items())
+
+    def pull_moments(self, entries: Arrays, left: Arrays, right: Arrays, share: float) -> None:
+        found = self._moments([*entries, *left])
+        moments = {name: moment for name, (moment, _) in found.items()}
+        changes, lefts, rights = (beside(arrays, moments) for arrays in (entries, left, right))
+        for name, (moment, filled) in found.items():
+            change = changes[name] if name in changes else product(lefts[name].t(), rights[name])
+            moment.data.add_(torch.max(change.view(moment.shape) * filled, moment.float() * -share))
+
+    def _moments(self, names: Sequence[str]) -> Dict[str, Tuple[Tensor, float]]:
+        moments = self._optimizers.second_moments()
+        return {
+            name: moments[each] for name, each in zip(names, self.index.look_up(names)) if each in moments
+        }
 
     def wait_for_device(self) -> None:
         first = next(itertools.chain(self._module.parameters(), self._module.buffers()), None)

@@ -30,6 +30,26 @@ class Optimizers:
         rates = (float(group.get("lr") or 0) for each in self._optimizers for group in each.param_groups)
         return max(rates, default=0)
 
+    @property
+    def has_moments(self) -> bool:
+        return any("betas" in group for each in self._optimizers for group in each.param_groups)
+
+    def second_moments(self) -> Dict[Tensor, Tuple[Tensor, float]]:
+        """By parameter, Adam's `exp_avg_sq`, and the part of its full size that its steps let it reach."""
+        found = {}
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                states = [(each, getattr(optimizer, "state", {}).get(each, {})) for each in group["params"]]
+                states = [(each, state) for each, state in states if {"exp_avg_sq", "step"} <= set(state)]
+                # One count serves the group, as each look at one on a GPU would wait for it.
+                steps = float(states[0][1]["step"]) if states and "betas" in group else 0
+                filled = 1 - group["betas"][1] ** steps if steps else 0
+                for each, state in states if filled else ():
+                    moment = state["exp_avg_sq"]
+                    if moment.shape == each.shape and moment.is_floating_point():
+                        found[each] = (moment, float(filled))
+        return found
+
     def view(self) -> Tuple[str, ArrayViews]:
         tensors: Dict[str, Tensor] = {}
         outline = [

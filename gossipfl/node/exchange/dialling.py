@@ -1,27 +1,29 @@
-"""Choosing a partner, and the handshake. A node is in one exchange at a time."""
+"""Choosing a partner, and the handshake."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-from dataclasses import dataclass
-from typing import Callable, Iterator, Mapping
+import math
+from typing import Callable, Mapping
+
+from msgspec.structs import replace
 
 from gossipfl.errors import PeerError
+from gossipfl.learning.pace import Pace, training_lost
 from gossipfl.learning.rule import Rule
 from gossipfl.net.transport import Channel, Target, Transport, request
+from gossipfl.node.exchange.conversation import Conversation
+from gossipfl.node.exchange.mixes import Mixed, Mixes
+from gossipfl.node.exchange.slots import Slot, Slots
 from gossipfl.node.exchange.transfer import Transfers
 from gossipfl.node.mailbox import Mailbox
 from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.model.ancestry import Ancestry
-from gossipfl.node.model.state import ModelState
 from gossipfl.node.runtime import Runtime
-from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol import messages
 from gossipfl.protocol.budget import Budget
-from gossipfl.protocol.handshake import Intent, plan
-from gossipfl.protocol.messages import Answer, Offer
-from gossipfl.protocol.neighbours import MAX_NEIGHBOURS, Partners
+from gossipfl.protocol.handshake import Intent, dialler_share, plan
+from gossipfl.protocol.messages import Answer, MixTerms, Offer
+from gossipfl.protocol.neighbours import Partners
 from gossipfl.protocol.records import Member, State
 from gossipfl.protocol.work import Contribution
 
@@ -29,23 +31,11 @@ IDLE_SECONDS = 0.25
 _RETRY_SECONDS = 0.05
 BUSY_SECONDS = 0.01  # the least before a busy peer is asked again
 _CONNECT_GRACE_SECONDS = 0.25  # a dial that takes longer goes on beside the next
-QUEUE_SECONDS = 1.0  # well under the time that a caller waits for our answer
-_SLOW_SECONDS = 0.1  # for an exchange with its handshake; after a quicker one no caller is kept waiting
 _GIVE_SECONDS = 1.0  # a node that lacks a model normally asks; offering ours is for those that cannot
 FOLLOW_SECONDS = 0.2  # a follower's exchanges cost a trainer's time and teach it nothing
-_NO_REFERENCE_REST = 8  # times the usual, for a follower whose reference is not kept: it costs 32 bits
-
-
-@dataclass
-class _Slot:
-    """The one exchange that a node is in."""
-
-    peer: str
-    channel: Channel
-    since: float
-    cpu_before: float
-    agreed: bool  # the handshake is over
-    whole: bool = False  # and a whole model is on its way
+_NO_REFERENCE_REST = 8  # times the usual, for a follower whose reference is not kept
+_FIRST_CONTACT_DISCOUNT = 4  # a dense one has that many times the usual bytes
+_LARGE_TRANSFER_BYTES = 2**20  # the user is told when one breaks
 
 
 class Exchanges:
@@ -53,68 +43,66 @@ class Exchanges:
 
     def __init__(
         self,
-        options: NodeOptions,
         runtime: Runtime,
         mailbox: Mailbox,
         fleet: Fleet,
         transport: Transport,
         budget: Budget,
         ancestry: Ancestry,
-        model: ModelState,
         rule: Rule,
+        mixes: Mixes,
         transfers: Transfers,
+        timeout: float,
         *,
-        most_neighbours: int,
         reconcile: Callable[[], object],
         on_model_taken: Callable[[], object],
     ) -> None:
         self.failure = ""  # of the last attempt, for the dashboard
-        self.whole_model_seconds = 0.0  # spent on giving and taking, so far
+        self.closed = False
         self._runtime, self._mailbox, self._fleet, self._transport = runtime, mailbox, fleet, transport
-        self._budget, self._model, self._transfers = budget, model, transfers
-        self._rule, self._timeout, self._ancestry, self._reconcile = (
-            rule,
-            options.timeout,
-            ancestry,
-            reconcile,
-        )
-        self._most_neighbours, self._on_model_taken = most_neighbours, on_model_taken
-        self._partners = Partners(runtime.rng)
-        self._slot: _Slot | None = None
-        self._free = asyncio.Event()
-        self._free.set()
-        self._queued = False  # a caller is being kept waiting
+        self._budget, self._ancestry, self._rule, self._timeout = budget, ancestry, rule, timeout
+        self._mixes, self._transfers = mixes, transfers
+        self._reconcile, self._on_model_taken = reconcile, on_model_taken
+        self._partners, self._pace = Partners(runtime.rng), Pace()
+        self._slots = Slots(runtime.now, fleet.running_time)
         self._dialling: set[str] = set()
         self._gave_at = runtime.now()
-        self.closed = False
+        self._mixed_at = -math.inf
         self._suspensions = 0
         self._last_seconds = 0.0
-        self._link_sets_pace = False
-        self._job_seconds = 0.0
+        self._charged = (0.0, mailbox.cpu_seconds)  # the CPU time of the loop and of the trainer's jobs
         self._last_first_contact = ""  # the last partner, if that was a first contact
 
     @property
     def moving_whole_model(self) -> bool:
-        return self._slot is not None and self._slot.whole
+        return any(slot.agreed for slot in self._slots.all(Intent.TAKE, Intent.GIVE))
+
+    @property
+    def whole_model_seconds(self) -> float:
+        return self._slots.whole_model_seconds
 
     @property
     def slowest_seconds(self) -> float:
-        """How long an exchange may take here, going by the last and the present one."""
-        return max(self._last_seconds, self._runtime.now() - self._slot.since if self._slot else 0)
+        """How long an exchange may take here, going by the last and the present ones."""
+        return max([self._last_seconds, *(self._runtime.now() - slot.since for slot in self._slots.all())])
 
-    def neighbours(self) -> list[Member]:
-        return self._fleet.roster().neighbours(self._fleet.me.id, self._most_neighbours)
+    @property
+    def quiet_seconds(self) -> float:
+        """Since a mix was last under way."""
+        under_way = any(slot.agreed for slot in self._slots.all(Intent.MIX))
+        return 0.0 if under_way else self._runtime.now() - self._mixed_at
 
     def suspend_mixing(self) -> None:
-        """For making a version: a mix would miss it, and the references' memory is needed for its file."""
+        """For making a version, which a mix would miss."""
         self._suspensions += 1
-        self._transfers.keep_references(frozenset([self._slot.peer] if self._slot else []), 0, spare=False)
 
-    async def abort_mix(self, reason: str) -> None:
+    async def abort_mixes(self, reason: str) -> None:
         """With mixing suspended, no pull lands after this. It would be overwritten, and be in no version."""
-        if self._slot and not self._slot.whole:
-            self.abort(reason)
-            await self.until_free()
+        slots = [slot for slot in self._slots.all() if slot.intent is Intent.MIX or not slot.agreed]
+        for slot in slots:
+            slot.channel.abort(reason)
+        await self._slots.until_closed(slots)
+        self._mixes.drop_references()
 
     def resume_mixing(self) -> None:
         self._suspensions -= 1
@@ -124,57 +112,61 @@ class Exchanges:
         self.abort("this node is leaving")
 
     def abort(self, reason: str) -> None:
-        if self._slot:
-            self._slot.channel.abort(reason)
+        for slot in self._slots.all():
+            slot.channel.abort(reason)
 
     async def until_free(self) -> None:
-        await self._free.wait()
+        await self._slots.until_closed(self._slots.all())
 
     def prune(self) -> None:
         """Lets go of what belongs to peers that are gone."""
-        fleet, slot, live = self._fleet, self._slot, self._fleet.roster().live_ids
+        live = self._fleet.roster().live_ids
         self._partners.keep_only(live)
-        self._rule.keep_only(live)
-        if slot is None:
-            self._prune_references()
-        elif slot.peer not in live and any(m.id == slot.peer for m in fleet.dead()):
-            slot.channel.abort("it is lost")
+        self._slots.keep_only(live)
+        self._prune_shared()
+        for slot in self._slots.all():
+            if slot.peer not in live and any(member.id == slot.peer for member in self._fleet.dead()):
+                slot.channel.abort("it is lost")
 
     async def dial_next(self) -> None:
-        await self._free.wait()
         runtime, now = self._runtime, self._runtime.now()
-        peer = self._choose(now)
-        if peer is None:
+        if peer := self._choose(now):
+            self._dialling.add(peer.id)
+            runtime.spawn(self._dial(peer))
+            await self._slots.until_any_closes(_CONNECT_GRACE_SECONDS)
+        elif self._slots.all():
+            await self._slots.until_any_closes(max(self._rest(now), IDLE_SECONDS / 2))
+        else:
             rest = self._rest(now) * runtime.rng.uniform(1, 1.2)
             await runtime.wait_for_change(rest or min(self._partners.soonest(now), IDLE_SECONDS))
-        else:
-            self._dialling.add(peer.id)
-            await asyncio.wait([runtime.spawn(self._dial(peer))], timeout=_CONNECT_GRACE_SECONDS)
 
     async def answer(self, channel: Channel, offer: Offer) -> None:
         theirs = offer.member
         self._hear(theirs, offer.held)
-        if self._slot and self._wants(plan(self._fleet.me, theirs).intent, theirs):
-            await self._queue(theirs)
-        now, me, slot = self._runtime.now(), self._our_row(), self._slot
+        self._slots.times(theirs.id).note_round_trip(offer.terms.round_trip)
+        now, me, slot = self._runtime.now(), self._our_row(), self._slots.get(theirs.id)
         # When two nodes dial each other, the lower id's call stands.
-        crossed = slot and not slot.agreed and slot.peer == theirs.id and theirs.id < me.id
+        free = slot is None or (not slot.agreed and theirs.id < me.id)
         intent = plan(me, theirs).intent
         ready = intent is not Intent.MIX or (
-            self._mailbox.present(now) and (me.state is not State.TRAINING or self._rule.may_answer(now))
+            self._mailbox.present(now) and (me.state is not State.TRAINING or self._pace.may_answer(now))
         )
-        if not self._wants(intent, theirs) or not ready or (slot and not crossed):
+        if not (free and ready and self._wants(intent, theirs)):
             await channel.send(messages.pack(Answer(me, busy=True)))
             return
+        slot, terms = self._prepare(me, theirs, channel, dialling=False)
+        sent = channel.bytes_sent
         try:
-            with self._occupied(theirs.id, channel, agreed=True) as slot:
-                references = self._transfers.reference_ids(theirs.id)
-                answer = Answer(me, references, held=self._held())
+            with self._slots.occupy(slot):
+                slot.agree(intent)
+                answer = Answer(me, terms, held=self._held())
                 await channel.send(messages.pack(answer))
                 await self._carry_out(slot, offer, answer, dialling=False)
         except PeerError as error:
-            self._failed(theirs, error)
+            self._failed(theirs, error, channel.bytes_sent - sent)
             raise
+        finally:
+            self._ended()
 
     def _held(self) -> dict[str, Contribution]:
         me = self._fleet.me
@@ -194,162 +186,172 @@ class Exchanges:
     def _wants(self, intent: Intent, peer: Member) -> bool:
         unwanted = peer.id in self._fleet.roster().excluded and intent is not Intent.GIVE
         unwanted |= self._suspensions > 0 and intent is Intent.MIX
-        unwanted |= intent is Intent.TAKE and self._model.postpones_taking(peer)
-        return not (self.closed or unwanted)
+        unwanted |= intent is Intent.TAKE and self._transfers.postpones_taking(peer)
+        return not (self.closed or unwanted) and self._slots.admit(
+            peer.id, intent, self._mailbox.step_seconds
+        )
 
-    async def _queue(self, caller: Member) -> None:
-        """Keeps one caller waiting until we are free. On a slow link most calls would find us busy.
-
-        On a quick link a refused call costs little, so no one is kept waiting.
-        While our own call is unanswered, only a greater id may wait, or nodes could deadlock in a ring.
-        """
-        slot, resting = self._slot, self._rest(self._runtime.now())
-        if not slot or self._queued or slot.whole or slot.peer == caller.id:
-            return
-        if not slot.agreed and caller.id < self._fleet.me.id:
-            return
-        if not self._link_sets_pace or resting or self._last_seconds > 2 * QUEUE_SECONDS:
-            return
-        self._queued = True
-        try:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._free.wait(), min(QUEUE_SECONDS, self._timeout / 2))
-        finally:
-            self._queued = False
-            self._runtime.changed()  # `dial_next` has been asleep since the caller began to wait
-
-    def _prune_references(self) -> None:
-        """Keeps those of non-neighbours only in unused places, as each costs a copy of the model."""
-        neighbours = self.neighbours() if self._fleet.me.mixes else []
-        kept = frozenset(member.id for member in neighbours if not self._partners.failing(member.id))
-        places = self._most_neighbours + (
-            self._most_neighbours == MAX_NEIGHBOURS
-        )  # a small model has a spare
-        self._transfers.keep_references(kept, places - len(kept))
+    def _prune_shared(self) -> None:
+        roster = self._fleet.roster()
+        if not self._slots.all():  # or a handshake may have named what is dropped
+            self._mixes.keep_only(roster.live_ids, {member.id for member in roster.neighbours()})
 
     def _rest(self, now: float) -> float:
         """Exchanges are rate-limited only while the node trains."""
-        return self._rule.rest(now) if self._fleet.me.state is State.TRAINING else 0.0
+        return self._pace.wait(now) if self._fleet.me.state is State.TRAINING else 0.0
 
     def _choose(self, now: float) -> Member | None:
-        if self._slot or self._queued or self.closed:
-            return None
         me, roster, partners = self._fleet.me, self._fleet.roster(), self._partners
 
-        def least_recent(members: list[Member]) -> Member | None:
-            return partners.least_recent([m for m in members if m.id not in self._dialling], now)
+        def least_recent(members: list[Member], intent: Intent) -> Member | None:
+            free = (m for m in members if m.id not in self._dialling and not self._slots.get(m.id))
+            return partners.least_recent([m for m in roster.callable(free) if self._wants(intent, m)], now)
 
-        givers = roster.planned(me, Intent.TAKE)
-        peer = least_recent([member for member in givers if not self._model.postpones_taking(member)])
+        peer = least_recent(roster.planned(me, Intent.TAKE), Intent.TAKE)
         if not peer and now - self._gave_at > _GIVE_SECONDS:
             self._gave_at = now
-            peer = least_recent(roster.planned(me, Intent.GIVE))
-        if peer or me.result or self._suspensions or not self._mailbox.present(now):
+            peer = least_recent(roster.planned(me, Intent.GIVE), Intent.GIVE)
+        if peer or me.result or not self._mailbox.present(now):
             return peer
-        if me.state is State.FOLLOWING:
-            source = partners.most_recent(roster.mixing)  # always the same one, to reuse the reference
-            return least_recent([source]) if source else None
+        if me.state is State.FOLLOWING and not me.mixes:
+            source = partners.most_recent(roster.callable(roster.mixing))  # the same, to reuse the reference
+            return least_recent([source], Intent.MIX) if source else None
         if not me.mixes or self._rest(now):
             return None
-        neighbours = self.neighbours()
-        cut_off = all(partners.failing(member.id) for member in neighbours)
-        return least_recent(roster.mixing if cut_off else neighbours)
+        candidates = neighbours = roster.callable(roster.neighbours())
+        if all(partners.failing(member.id) for member in neighbours):
+            candidates = roster.mixing
+        elif not all(self._fleet.has_reached(member.id) for member in neighbours) and not roster.large:
+            candidates = [m for m in roster.mixing if m in neighbours or self._fleet.has_reached(m.id)]
+        return least_recent(candidates, Intent.MIX)
+
+    def _prepare(
+        self, me: Member, peer: Member, channel: Channel, *, dialling: bool
+    ) -> tuple[Slot, MixTerms]:
+        runtime, slots, intent = self._runtime, self._slots, plan(me, peer).intent
+        share = dialler_share(me, peer) if intent is Intent.MIX else 0.5
+        only_link = not me.mixes or len(self._fleet.roster().mixing) < 2
+        max_share = slots.max_share(peer.id, share, only_link=only_link)
+        terms = self._mixes.terms(me, peer, slots.times(peer.id), runtime.now(), dialling=dialling)
+        slot = Slot(peer.id, channel, runtime.now(), runtime.cpu_seconds(), intent, max_share)
+        return slot, replace(terms, max_share=max_share)
 
     async def _dial(self, peer: Member) -> None:
+        sent = 0
         try:
             async with self._transport.open(Target.of(peer)) as channel:
-                if not (self._slot or self._queued) and self._wants(plan(self._fleet.me, peer).intent, peer):
-                    with self._occupied(peer.id, channel, agreed=False) as slot:
-                        await self._offer(slot)
+                me, before = self._our_row(), channel.bytes_sent
+                if not self._slots.get(peer.id) and self._wants(plan(me, peer).intent, peer):
+                    slot, terms = self._prepare(me, peer, channel, dialling=True)
+                    offer = Offer(me, f"{self._runtime.rng.getrandbits(64):016x}", terms, self._held())
+                    try:
+                        with self._slots.occupy(slot):
+                            await self._offer(slot, offer)
+                    finally:
+                        sent = channel.bytes_sent - before
         except Exception as error:
-            self._failed(peer, error)
+            self._failed(peer, error, sent)
             if not isinstance(error, PeerError):
                 raise
         finally:
             self._dialling.discard(peer.id)
+            self._ended()
 
-    async def _offer(self, slot: _Slot) -> None:
-        exchange, references = (
-            f"{self._runtime.rng.getrandbits(64):016x}",
-            self._transfers.reference_ids(slot.peer),
-        )
-        offer = Offer(self._our_row(), references, exchange, self._held())
+    async def _offer(self, slot: Slot, offer: Offer) -> None:
         answer = await request(slot.channel, offer, Answer, self._timeout)
         if answer.member.id != slot.peer:
             raise PeerError("it answered under another id")
+        self._slots.times(slot.peer).note_round_trip(self._runtime.now() - slot.since)
         self._hear(answer.member, answer.held)
+        intent = plan(offer.member, answer.member).intent
         if answer.busy:
-            self._defer(slot.peer, min(max(self._rule.interval / 2, BUSY_SECONDS), 1))
-        elif self._slot is not slot:
+            self._defer(slot.peer, min(max(self._pace.interval / 2, BUSY_SECONDS), 1))
+        elif self._slots.get(slot.peer) is not slot:
             raise PeerError("its own call overtook ours")
+        elif intent not in (slot.intent, Intent.NOTHING) and not self._wants(intent, answer.member):
+            raise PeerError("what it has to offer has changed, and we are busy")
         else:
-            slot.agreed = True
+            slot.agree(intent)
             await self._carry_out(slot, offer, answer, dialling=True)
 
-    async def _carry_out(self, slot: _Slot, offer: Offer, answer: Answer, *, dialling: bool) -> None:
-        transfers, channel, began = self._transfers, slot.channel, self._runtime.now()
-        ours, theirs = (offer.member, answer.member) if dialling else (answer.member, offer.member)
-        decision, sent = plan(ours, theirs), channel.bytes_sent
-        slot.whole = decision.intent in (Intent.TAKE, Intent.GIVE)
-        transfers.begin(theirs, offer, answer, began - slot.since)
-        if decision.intent is Intent.MIX:
-            first_contact = await transfers.mix(channel, offer, answer, dialling=dialling)
-            cpu = self._mixed(slot, ours, began, first_contact=first_contact)
-            self._runtime.log.debug(
-                "exchanged",
-                peer=theirs.node,
-                seconds=self._last_seconds,
-                cpu_seconds=cpu,
-                bytes_sent=channel.bytes_sent - sent,
-                first_contact=first_contact,
-            )
-        elif decision.intent is Intent.TAKE:
-            await transfers.take(channel, ours, theirs, decision.reason)
+    async def _carry_out(self, slot: Slot, offer: Offer, answer: Answer, *, dialling: bool) -> None:
+        channel, began = slot.channel, self._runtime.now()
+        talk = Conversation(self._runtime.log, channel, offer, answer, began - slot.since, dialling=dialling)
+        if slot.intent is Intent.MIX:
+            sent = channel.bytes_sent
+            mixed = await self._mixes.mix(talk)
+            self._mixed(slot, talk, mixed, began, channel.bytes_sent - sent)
+        elif slot.intent is Intent.TAKE:
+            await self._abort_others(slot)
+            await self._transfers.take(talk, plan(talk.ours, talk.theirs).reason)
             self._on_model_taken()
-        elif decision.intent is Intent.GIVE:
-            await transfers.give(channel, theirs)
+        elif slot.intent is Intent.GIVE:
+            await self._transfers.give(talk)
         else:
-            self._defer(theirs.id, _RETRY_SECONDS)
+            self._defer(slot.peer, _RETRY_SECONDS)
 
-    def _mixed(self, slot: _Slot, ours: Member, began: float, *, first_contact: bool) -> float:
-        """Charges a finished mix to the pace, and returns its CPU seconds."""
-        now, job_seconds = self._runtime.now(), self._mailbox.cpu_seconds
-        if first_contact:
-            self._prune_references()
-            self._job_seconds = job_seconds  # jobs from the time before it had this peer are not charged
+    async def _abort_others(self, taking: Slot) -> None:
+        """Their pulls would be for the old model, and the references' memory is needed for the new one."""
+        others = [
+            s for s in self._slots.all() if s is not taking and not (s.agreed and s.intent is Intent.GIVE)
+        ]
+        for slot in others:
+            slot.channel.abort("we take another model")
+        await self._slots.until_closed(others)
+        self._mixes.drop_references()
+
+    def _mixed(self, slot: Slot, talk: Conversation, mixed: Mixed, began: float, bytes_sent: int) -> None:
+        """Charges a finished mix to the pace."""
+        runtime, mailbox, now = self._runtime, self._mailbox, self._runtime.now()
+        (loop_before, jobs_before), self._charged = (
+            self._charged,
+            (runtime.cpu_seconds(), mailbox.cpu_seconds),
+        )
         # The trainer adds a pull after the exchange has ended, so its time is counted with the next.
-        cpu = self._runtime.cpu_seconds() - slot.cpu_before + job_seconds - self._job_seconds
-        boost = self._rule.boost(ours, self._fleet.roster().mixing, self.neighbours(), cpu)
-        self._rule.charge(cpu, began, boost, first_contact=first_contact)
-        self._job_seconds, self._last_seconds, self.failure = job_seconds, now - began, ""
-        self._link_sets_pace = now - slot.since > max(self._rule.interval, _SLOW_SECONDS)
+        jobs = mailbox.cpu_seconds - jobs_before if self._mixed_at > -math.inf else 0.0
+        loop = runtime.cpu_seconds() - max(slot.cpu_before, loop_before)
+        share = self._rule.time_share(talk.ours, self._fleet.roster().mixing)
+        rest = training_lost(jobs, loop, runtime.idle_cores()) / share
+        discount = _FIRST_CONTACT_DISCOUNT if mixed.dense and mixed.first_contact else 1
+        rest, seconds = rest / discount, (now - slot.since) / discount
+        self._slots.times(slot.peer).note(max(seconds, rest), now - slot.since, now, dense=mixed.dense)
+        if (
+            mailbox.max_lead < math.inf and mailbox.step_seconds
+        ):  # to rest while the trainer waits gains nothing
+            rest = min(rest, mailbox.max_lead * mailbox.step_seconds / 2)
+        self._pace.spend(rest, began)
+        self._mixed_at, self._last_seconds, self.failure = now, now - began, ""
         self._partners.succeeded(slot.peer, now)
-        if not ours.mixes:
-            factor = _NO_REFERENCE_REST if first_contact and self._last_first_contact == slot.peer else 1
-            self._defer(slot.peer, factor * max(FOLLOW_SECONDS, 4 * self._rule.interval))
-        self._last_first_contact = slot.peer if first_contact else ""
-        return cpu
+        if not talk.ours.mixes:
+            factor = (
+                _NO_REFERENCE_REST if mixed.first_contact and self._last_first_contact == slot.peer else 1
+            )
+            self._defer(slot.peer, factor * max(FOLLOW_SECONDS, 4 * self._pace.interval))
+        self._last_first_contact = slot.peer if mixed.first_contact else ""
+        runtime.log.debug(
+            "exchanged",
+            peer=talk.theirs.node,
+            seconds=self._last_seconds,
+            cpu_seconds=loop + jobs,
+            trainer_seconds=jobs,
+            bytes_sent=bytes_sent,
+            dense=mixed.dense,
+            first_contact=mixed.first_contact,
+        )
+
+    def _ended(self) -> None:
+        if self._fleet.me.state is not State.TRAINING:
+            self._runtime.changed()  # the life cycle may be waiting for this, and we may dial again at once
 
     def _defer(self, peer: str, seconds: float) -> None:
         self._partners.defer(peer, seconds, self._runtime.now())
 
-    def _failed(self, peer: Member, error: Exception) -> None:
+    def _failed(self, peer: Member, error: Exception, bytes_sent: int) -> None:
+        log, news = (
+            self._runtime.log,
+            not (self._partners.failing(peer.id) or self.closed or self._suspensions),
+        )
         self._partners.failed(peer.id, self._runtime.now())
         self.failure = f"with {peer.node}: {error}"
-        self._runtime.log.debug("exchange failed", peer=peer.node, detail=str(error))
-
-    @contextlib.contextmanager
-    def _occupied(self, peer: str, channel: Channel, *, agreed: bool) -> Iterator[_Slot]:
-        runtime, began = self._runtime, self._fleet.running_time()
-        slot = self._slot = _Slot(peer, channel, runtime.now(), runtime.cpu_seconds(), agreed)
-        self._free.clear()
-        try:
-            yield slot
-        finally:
-            if self._slot is slot:
-                self._slot = None
-                self._free.set()
-            if slot.whole:
-                self.whole_model_seconds += self._fleet.running_time() - began
-            if self._fleet.me.state is not State.TRAINING:
-                runtime.changed()  # the life cycle may be waiting for this, and we may dial again at once
+        told = log.info if news and bytes_sent >= _LARGE_TRANSFER_BYTES else log.debug
+        told("exchange failed", peer=peer.node, detail=str(error))

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-import numpy as np
-
 from gossipfl.errors import PeerError
 from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.runtime import Runtime
 from gossipfl.protocol.records import MAX_ASIDE, Member, State
 from gossipfl.protocol.suspicion import Suspicion, speed_lead
 from gossipfl.weights.directions import PullDirections
-from gossipfl.weights.mixing import Pull
-from gossipfl.weights.packing import Packing
-from gossipfl.weights.tensor_bytes import Array
+from gossipfl.weights.pull import Gap, Pull
 
 
 class PeerFilter:
     """Clips outlying pulls under --robust, and owns the list of peers that we have set aside."""
 
-    def __init__(self, runtime: Runtime, fleet: Fleet, packing: Packing, *, robust: bool) -> None:
+    def __init__(self, runtime: Runtime, fleet: Fleet, *, robust: bool) -> None:
         self.set_aside: tuple[str, ...] = ()
         self._runtime, self._fleet, self._robust = runtime, fleet, robust
         self._suspicion = Suspicion()
+        self._low_rank_suspicion = (
+            Suspicion()
+        )  # it sees only a part of each gap, which is no measure for all of one
         self._directions = PullDirections()
-        self._end = packing.weights_size
 
     def prune(self) -> None:
         me, roster = self._fleet.me, self._fleet.roster()
@@ -42,25 +38,22 @@ class PeerFilter:
     def model_replaced(self) -> None:
         self._keep_gaps(frozenset())
 
-    def norm(self, flat: Array) -> float:
-        """Of the weights in a packed vector; 0 unless --robust needs it."""
-        return float(np.linalg.norm(flat[: self._end])) if self._robust else 0.0
-
-    def clipped(self, pull: Pull, our_norm: float, theirs: Member, *, first_contact: bool) -> Pull:
+    def clipped(
+        self, pull: Pull, gap: Gap | None, theirs: Member, *, dense: bool, first_contact: bool
+    ) -> Pull:
         """The pull, clipped in place if --robust finds it too large. Its buffers are then left out."""
         self._suspicion.accepted(theirs.id)
         me = self._fleet.me
-        if not (self._robust and pull.share and me.mixes):
+        if not (self._robust and gap and me.mixes):
             return pull
         training = all(each.state is State.TRAINING and each.speed for each in (me, theirs))
-        gap = self.norm(pull.flat) / pull.share
-        verdict = self._suspicion.judge(
+        verdict = (self._suspicion if dense else self._low_rank_suspicion).judge(
             theirs.id,
-            gap,
+            gap.seen,
             pull.share,
-            our_norm,
+            gap.our_norm,
             excused=first_contact or not training,
-            steady=self._directions.steady(theirs.id, pull.flat[: self._end]),
+            steady=self._directions.steady(theirs.id, gap.direction),
             lead=speed_lead(me, theirs),
             same_data=me.data_id == theirs.data_id,
         )
@@ -68,9 +61,8 @@ class PeerFilter:
             self._exclude(theirs, "Its weights stay much further from ours than the other nodes' do.")
         if verdict.factor == 1:
             return pull
-        self._runtime.log.debug("pull clipped", peer=theirs.node, gap=gap, factor=verdict.factor)
-        pull.flat[: self._end] *= np.float32(verdict.factor)
-        return replace(pull, share=0.0)
+        self._runtime.log.debug("pull clipped", peer=theirs.node, gap=gap.seen, factor=verdict.factor)
+        return pull.clipped(verdict.factor)
 
     def refuse(self, theirs: Member, event: str, error: ValueError) -> PeerError:
         self._runtime.warn_once(event, f"What {theirs.node} sent is not used: {error}.")
@@ -80,6 +72,7 @@ class PeerFilter:
 
     def _keep_gaps(self, peers: frozenset[str]) -> None:
         self._suspicion.keep_gaps(peers)
+        self._low_rank_suspicion.keep_gaps(peers)
         self._directions.keep_only(peers)
 
     def _exclude(self, theirs: Member, reason: str) -> None:

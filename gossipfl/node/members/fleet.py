@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Callable
 
+from gossipfl.protocol.links import Reach
 from gossipfl.protocol.members import MemberTable
 from gossipfl.protocol.messages import Sighting
 from gossipfl.protocol.records import Member
@@ -25,6 +26,7 @@ class Fleet:
         self._build_row = build_row
         self._awake_at = clock()
         self._roster: Roster | None = None
+        self._reach = Reach(our_id)
 
     def now(self) -> float:
         """The time, for judging the table. Our own stalls are first taken off every peer's silence."""
@@ -52,6 +54,22 @@ class Fleet:
         """Takes a row from its own writer, and returns whether it was news."""
         return self._table.merge(member, 0.0, self.now())
 
+    def note_call(self, peer: str, *, connected: bool) -> None:
+        if connected:
+            self._reach.connected(peer)
+        else:
+            self._reach.failed(peer, self.now())
+
+    def has_reached(self, peer: str) -> bool:
+        return peer in self._reach.reached
+
+    def update_links(self) -> None:
+        self._reach.update(self.roster().live, self._table.heard_at)
+
+    def links(self) -> tuple[bool, tuple[str, ...]]:
+        """`cut_off` and `links`, for our row."""
+        return bool(self._reach.blocked), self._reach.links
+
     def live(self) -> list[Member]:
         """A new list, which unlike a large fleet's roster is never behind the table."""
         return self._table.live(self.now())
@@ -68,6 +86,7 @@ class Fleet:
     def roster(self, me: Member | None = None) -> Roster:
         """`me` stands in for our row while that is being built."""
         me, now = me or self.me, self.now()
-        if not (self._roster and self._roster.is_current(me, now)):
-            self._roster = Roster(me, self._table, now)
-        return self._roster
+        roster, blocked = self._roster, self._reach.blocked
+        if not (roster and roster.is_current(me, now) and roster.blocked == blocked):
+            roster = self._roster = Roster(me, self._table, now, blocked)
+        return roster

@@ -13,7 +13,7 @@ from gossipfl.node.members.dns import NamedPeers
 from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.runtime import Runtime
 from gossipfl.options.definitions import NodeOptions
-from gossipfl.protocol import messages
+from gossipfl.protocol import links, messages
 from gossipfl.protocol.budget import Budget
 from gossipfl.protocol.digests import read_digests
 from gossipfl.protocol.members import MAX_SMALL_ROWS, SWAP_SECONDS, MemberTable
@@ -73,7 +73,7 @@ class Gossip:
         live, dead = self._fleet.roster().live, table.dead(now)
         if dead or self._lost:
             dead = self._seek_lost(live, dead)
-        for group in (live, table.suspect(now), dead):
+        for group in (*self._groups_of_live(), table.suspect(now), dead):
             if group:
                 runtime.spawn(self._tell(runtime.rng.choice(group)))
         self._named_peers.look_up_due(alone=not live)
@@ -91,9 +91,10 @@ class Gossip:
     def announce(self) -> list[asyncio.Future[None]]:
         """Spreads a change in our row now, rather than within a few seconds."""
         self._fleet.refresh()
-        runtime, live = self._runtime, self._fleet.live()
+        runtime, live = self._runtime, self._fleet.roster().callable(self._fleet.live())
         fanout = _LARGE_FANOUT if len(live) > MAX_SMALL_ROWS else _FANOUT
         chosen = runtime.rng.sample(live, min(len(live), fanout))
+        chosen += [member for member in self._linked(live) if member not in chosen]
         return [runtime.spawn(self._tell(member, urgent=True)) for member in chosen]
 
     async def answer(self, channel: Channel, sync: Sync) -> None:
@@ -121,6 +122,20 @@ class Gossip:
                 )
         self._live = live
         runtime.changed()
+
+    def _groups_of_live(self) -> list[list[Member]]:
+        """One of each is called. Where not all can be, news goes over every link, as it has far to go."""
+        fleet, roster = self._fleet, self._fleet.roster()
+        if roster.large and not roster.partly_linked:
+            return [roster.live]
+        unreached = [member for member in roster.live if not fleet.has_reached(member.id)]
+        untried = roster.callable(member for member in unreached if Target.of(member) not in self._swapping)
+        reached = [member for member in roster.live if fleet.has_reached(member.id)]
+        return [*([member] for member in self._linked(reached)), reached, untried or unreached]
+
+    def _linked(self, members: list[Member]) -> list[Member]:
+        me = self._fleet.me
+        return [member for member in members if links.linked(me, member)] if me.links else []
 
     def _seek_lost(self, live: list[Member], dead: list[Member]) -> list[Member]:
         """Tries one place where a node was, and returns the dead that are worth asking for by id.

@@ -41,7 +41,8 @@ class LayoutCheck:
 
     def uncompared(self) -> list[Member]:
         known = ("", self._fleet.me.layout)
-        others = (member for member in self._fleet.roster().live if member.layout not in known)
+        roster = self._fleet.roster()
+        others = roster.callable(member for member in roster.live if member.layout not in known)
         return [member for member in others if self._compared.get(member.id) != self._terms(member)]
 
     def settled(self) -> bool:

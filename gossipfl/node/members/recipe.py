@@ -49,7 +49,9 @@ class RecipeAgreement:
         heard: dict[str, tuple[Member, TaskInfo]] = {}
         asked_at: dict[str, float] = {}
         while True:
-            live = sorted(fleet.live(), key=lambda member: (member.id in heard, member.id))
+            live = sorted(
+                fleet.roster().callable(fleet.live()), key=lambda member: (member.id in heard, member.id)
+            )
             for member in live:
                 asked_at.setdefault(member.id, now())
             await asyncio.gather(*(self._ask(member, heard) for member in live[:_MAX_ASKED]))
@@ -64,7 +66,7 @@ class RecipeAgreement:
                 return heard[leader([member for member, _ in agreed]).id][1]
             all_heard = all(
                 member.id in heard or now() - asked_at.get(member.id, now()) > HANDSHAKE_SECONDS
-                for member in live
+                for member in fleet.roster().callable(live)
             )
             others = [
                 (member, task) for member, task in present if task.summary and member.state is State.STARTING

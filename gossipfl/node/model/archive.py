@@ -145,7 +145,8 @@ class Archive:
         return data
 
     def _sources(self, sha256: str) -> list[str]:
-        peers = () if self.get(sha256) else self._fleet.roster().same_lineage
+        roster = self._fleet.roster()
+        peers = () if self.get(sha256) else roster.callable(roster.same_lineage)
         return [each.id for each in peers if self._failures.get((sha256, each.id), 0) < _MAX_FAILURES]
 
     async def _fetch(self, sha256: str, peer: str) -> None:

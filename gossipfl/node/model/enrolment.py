@@ -50,6 +50,8 @@ class Enrolment:
     epochs: float | None = None
     supplied: bool = False  # the weights are the user's, not random
     resumable: bool = False  # it can train again after it has ended
+    max_lead: int | None = None  # `step` waits rather than take more steps without a pull
+    waits_for_links: bool = False  # the same, with the limit that the learning rule asks for
     tuning: Tuning | None = field(default_factory=Tuning)  # of the default rule; None for plain averaging
     sample_ids: Array | None = None  # a uint64 hash of each training sample with its label
     evaluate: Evaluate | None = None

@@ -10,9 +10,7 @@ from gossipfl.node.mailbox import Mailbox
 from gossipfl.store.model_file import ModelFile, dump_model
 from gossipfl.weights import guards
 from gossipfl.weights.layout import Layout
-from gossipfl.weights.packing import Packing
 from gossipfl.weights.snapshot import Copier, Snapshot
-from gossipfl.weights.tensor_bytes import Array
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,6 @@ class LiveModel:
         self._largest: float | None = None  # the largest weight in the last snapshot, if we had trained it
         self._loaded_at = 0  # the trainer's sample count when the model was last overwritten
         mailbox.set_device_wait(adapter.wait_for_device)
-
-    def read_into(self, packing: Packing, flat: Array) -> None:
-        self._adapter.read_into(packing, flat)
 
     def model_file(self) -> bytes:
         """Unchecked, for a crash dump."""

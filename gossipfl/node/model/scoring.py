@@ -87,7 +87,8 @@ class Scoresheet:
 
     async def swap(self) -> None:
         me, runtime = self._fleet.me, self._runtime
-        holders = self._fleet.roster().same_lineage if me.result else ()
+        roster = self._fleet.roster()
+        holders = roster.callable(roster.same_lineage) if me.result else ()
         differing = [each for each in holders if _same_model(me, each) and _knowledge(me) != _knowledge(each)]
         if not differing:
             await runtime.wait_for_change(_IDLE_SECONDS)

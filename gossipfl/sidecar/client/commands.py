@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from gossipfl.adapters.portable.model import UNMIXED, Model
-from gossipfl.sidecar.wire import Message, Named, pack
+from gossipfl.sidecar.wire import Message, Named, group_of, pack, prefixed
 
 
 class CommandHandler:
@@ -14,6 +14,7 @@ class CommandHandler:
     def __init__(self, model: Model) -> None:
         self.learning_rate = 0.0  # at the last step
         self.resets = 0  # steps in a row that found held BatchNorm layers back in training mode
+        self.lead = 0  # steps since the last pull
         self._model = model
         self._holding = False
         # The sidecar's opaque note of the run that the live model belongs to, for the next one to go on from.
@@ -30,32 +31,56 @@ class CommandHandler:
             "skipped": model.skipped,
             "batch_norms": model.batch_norms,
             "on_cpu": model.on_cpu,
+            "multiplies": True,
+            "has_moments": model.has_moments,
         }
 
     def after_step(self) -> None:
+        self.lead += 1
         self.learning_rate = self._model.learning_rate()
         if self._holding:
             self.resets = self.resets + 1 if self._model.hold_statistics() else 0
 
     def prepare(self, message: Message) -> None:
         """Waits for the GPU, if the command would. That time is the step's, and no cost of gossip."""
-        if message.kind in ("read", "pull", "load", "load_optimizer"):
+        if message.kind in ("read", "pull", "mix", "mix_moments", "extrapolate", "load", "load_optimizer"):
             self._model.wait_for_device()
 
-    def state(self, request: Named, **progress: Any) -> Any:
-        """The packed answer to a `read`, which asks for the "mixed" tensors, for "all" or for the "first"."""
-        model, what, live = self._model, request["what"], self._model.arrays()
-        arrays = {f"model/{n}": a for n, a in live.items() if what != "mixed" or model.roles[n] != UNMIXED}
+    def state(self, request: Message, **progress: Any) -> Any:
+        """The packed answer to a `read` of "products", "moments", "mixed", "all" or "first"."""
+        model, fields, what = self._model, request.fields, request.fields["what"]
         outline, optimizer = model.optimizer_view() if what == "all" else ("", {})
-        arrays.update({f"optimizer/{name}": array for name, array in optimizer.items()})
-        arrays.update(self._resume_token if what == "first" else {})
-        return pack("state", {"id": request["id"], "outline": outline, **progress}, arrays)
+        if what == "products":
+            left, right = (group_of(group, request.arrays) for group in ("left", "right"))
+            by_right, by_left, whole = model.project(left, right, fields["whole"])
+            arrays = prefixed(by_right=by_right, by_left=by_left, model=whole)
+        elif what == "moments":
+            arrays = dict(model.second_moments(fields["matrices"], fields["vectors"]))
+        else:
+            live = {n: a for n, a in model.arrays().items() if what != "mixed" or model.roles[n] != UNMIXED}
+            arrays = {
+                **prefixed(model=live, optimizer=optimizer),
+                **(self._resume_token if what == "first" else {}),
+            }
+        return pack(
+            "state", {"id": fields["id"], "outline": outline, "frozen": model.frozen(), **progress}, arrays
+        )
 
     def handle(self, message: Message) -> None:
         """Passes over the kinds that do not change the model."""
         kind, fields, arrays = message
-        if kind == "pull":
+        if kind == "pull":  # from a sidecar of the first release
             self._model.apply(arrays.items(), fields["share"])
+        elif kind in ("mix", "mix_moments"):
+            entries, left, right = (group_of(group, arrays) for group in ("entries", "left", "right"))
+            (self._model.pull if kind == "mix" else self._model.pull_moments)(
+                entries, left, right, fields["share"]
+            )
+            self.lead = 0
+        elif kind == "extrapolate":
+            self._model.extrapolate(fields["part"])
+        elif kind == "end_extrapolation":
+            self._model.end_extrapolation()
         elif kind == "load":
             self._resume_token = {}
             self._model.load(arrays)
@@ -67,8 +92,11 @@ class CommandHandler:
         elif kind == "hold":
             self._holding, self.resets = True, 0
             self._model.hold_statistics()
-        elif kind in ("release", "lost"):
+        elif kind == "release":
             self.release_statistics()
+        elif kind == "lost":
+            self.release_statistics()
+            self._model.end_extrapolation()
 
     def release_statistics(self) -> None:
         self._holding = False

@@ -66,7 +66,7 @@ class SidecarConnection:
                 pause = _RECONNECT_SECONDS
             if self.connected:
                 self.connected = False
-                self.status = {**self.status, "peers": [], "paused": False, "waiting": ""}
+                self.status = {**self.status, "peers": [], "paused": False, "max_lead": None, "waiting": ""}
                 self._queue_event("lost")
             self._closed.wait(pause)
 

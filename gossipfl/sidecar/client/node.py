@@ -1,6 +1,7 @@
 """`join` and its `Node`: all that the trainer sees."""
 
 import contextlib
+import math
 import os
 import queue
 import time
@@ -40,6 +41,7 @@ def join(
     epochs: Optional[float] = None,
     pretrained: bool = False,
     evaluate: Any = None,
+    max_lead: Optional[int] = None,
     socket: Any = None,
     sidecar_timeout: float = 60,
     **options: Any,
@@ -59,6 +61,7 @@ def join(
         pretrained: The weights are not random, so no random start may displace them.
         evaluate: Takes the model and returns a dict of numbers, which score each version. `samples` in it is
             the count of held-out samples. With `watch=True`, a worse version is held back.
+        max_lead: `step()` waits rather than take more steps than this without an exchange.
         socket: The sidecar's socket. By default GOSSIPFL_SOCKET, or gossipfl.sock in the working folder.
         sidecar_timeout: How many seconds to wait for an absent sidecar, on entering and on leaving the block.
         options: Node options, such as `name`, `wait_for` and `fresh`. They override the sidecar's own.
@@ -75,6 +78,7 @@ def join(
         "epochs": epochs,
         "pretrained": bool(pretrained),
         "evaluates": score is not None,
+        "max_lead": max_lead,
         "options": options,
     }
     return Node(handler, score, hello, os.path.abspath(socket_path(socket)), sidecar_timeout)
@@ -137,7 +141,7 @@ class Node:
             self._handler.release_statistics()
 
     def step(self, n: int) -> None:
-        """Counts `n` samples as trained and applies what has arrived. It never waits for the network."""
+        """Counts `n` samples as trained and applies what has arrived. Only `max_lead` makes it wait."""
         if not self._running:
             raise not_running("step", failed=self._failed)
         if self._between_rounds:
@@ -149,6 +153,8 @@ class Node:
         if self._metrics.due:
             self._publish_metrics()
         self._connection.report_soon()
+        while self._handler.lead >= (self._connection.status.get("max_lead") or math.inf):
+            self._handle_next()
         while self._connection.status.get("paused"):
             self._say_once("The board is too hot. Training goes on when it has cooled.")
             self._handle_next()
@@ -311,6 +317,8 @@ class Node:
             self._features = message.fields.get("features", [])
             if self._score:
                 self._require("evaluate")
+            if self._hello["max_lead"] is not None:
+                self._require("max_lead")
         if message.kind == "evaluate" and self._score and raising:  # its time is no cost of gossip
             metrics, samples = self._score()
             reply(pack("scores", {"metrics": metrics, "samples": samples}))
@@ -326,8 +334,8 @@ class Node:
         kind, fields, _ = message
         self._handler.handle(message)
         if kind == "read":
-            reply(pack("reading", fields))
-            reply(self._handler.state(fields, samples=self._samples, under_way=self._running))
+            reply(pack("reading", {"id": fields["id"]}))
+            reply(self._handler.state(message, samples=self._samples, under_way=self._running))
         elif kind in ("say", "error"):
             self._say_once(fields["text"])
         elif kind == "lost" and self._running and not self._ending:

@@ -140,6 +140,7 @@ class DetectionTask:
             options.epochs,
             supplied=self._initial.weights is not None,
             resumable=True,
+            waits_for_links=True,
             sample_ids=data.sample_ids,
             evaluate=loop.evaluate_live_model,
             grow=functools.partial(grow, classes=classes, recipe=recipe, shapes=shapes),

@@ -1,0 +1,39 @@
+"""Measuring how far the nodes' data differ.
+
+Nodes with like data drift apart by chance, in a new direction each time. Under skew each is drawn towards its
+own classes, so the gap to a peer keeps its direction.
+"""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from gossipfl.learning.tuning import Tuning
+from gossipfl.protocol.records import Member
+from gossipfl.weights.directions import unit_sketch
+from gossipfl.weights.tensor_bytes import Array
+
+_REMEMBERED_PEERS = 8
+
+
+class Skew:
+    """Keeps a running mean of the gap's direction, for each recent partner."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._means: dict[str, Array] = {}  # the latest partner last
+
+    def note(self, peer: str, direction: Array) -> None:
+        new = unit_sketch(direction)
+        mean = self._means.pop(peer, new)
+        self._means[peer] = mean + self._tuning.skew_smoothing * (new - mean)
+        if len(self._means) > _REMEMBERED_PEERS:
+            del self._means[next(iter(self._means))]
+
+    def level(self, with_other_data: Sequence[Member]) -> float:
+        """From 0 to 1. Peers count as skewed until their gaps have shown otherwise."""
+        if not with_other_data:
+            return 0.0
+        means = [self._means[peer.id] for peer in with_other_data if peer.id in self._means]
+        steadiness, tuning = max((float(mean @ mean) for mean in means), default=1.0), self._tuning
+        return min(max((steadiness - tuning.even_up_to) / (tuning.skewed_from - tuning.even_up_to), 0.0), 1.0)
