@@ -118,8 +118,6 @@ def test_no_part_of_the_node_writes_to_another_or_reads_its_private_state():
         if not own and (isinstance(node.ctx, ast.Store) or re.match("_[a-z]", node.attr)):
             found.append(f"{name.split('.', 1)[1]}: {node.attr}")
     assert set(found) == {  # a module's own records, and a NumPy flag
-        "node.exchange.dialling: agreed",
-        "node.exchange.dialling: whole",
         "node.members.contacts: found",
         "node.members.contacts: listed",
         "node.members.contacts: tried_at",

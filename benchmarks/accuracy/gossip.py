@@ -28,7 +28,9 @@ _HEADER_BYTES = 512
 class Board(VirtualNode):
     """Is charged for an exchange as it sends its first weights, which shows of which kind that is."""
 
-    def __init__(self, network: VirtualNetwork, options: NodeOptions, folder: Path, seed: int, costs: Costs) -> None:
+    def __init__(
+        self, network: VirtualNetwork, options: NodeOptions, folder: Path, seed: int, costs: Costs
+    ) -> None:
         self._costs, self._loop_seconds, self._lost = costs, 0.0, 0.0
         self._charged: weakref.WeakSet[Any] = weakref.WeakSet()
         super().__init__(network, options, folder, seed, 0.0, job_seconds=0.001)

@@ -21,9 +21,7 @@ Members = Sequence[Member]
 class Model(Protocol):
     """The live model, as far as a rule changes it. Every method is called in the trainer's thread."""
 
-    batch_norms: Sequence[
-        tuple[str, str, float]
-    ]  # the names of each layer's mean and variance, and its epsilon
+    batch_norms: Sequence[tuple[str, str, float]]  # each layer's mean and variance by name, and its epsilon
 
     def apply(self, pull: Pull) -> None:
         """Changes the live tensors in place."""

@@ -62,9 +62,7 @@ class Mailbox:
         self.samples = 0
         self.cpu_seconds = 0.0  # spent on the node's jobs
         self.step_gain = 1.0  # optimizer steps per sample, as a multiple of what it would take alone
-        self.inconsistent = (
-            False  # a job was interrupted, so the live model may be half one thing and half another
-        )
+        self.inconsistent = False  # a job was interrupted, so the live model may be half changed
         self.steps = 0
         self.waited_steps = 0  # those that reached `max_lead`
         self._pulled_at = 0  # in steps

@@ -77,8 +77,9 @@ class Factoring:
 class LowRankMixer:
     """One side of one exchange. It raises UnsoundError rather than be made of what must not be sent."""
 
-    def __init__(self, factoring: Factoring, bases: Bases, ours: Projection) -> None:
+    def __init__(self, factoring: Factoring, bases: Bases, ours: Projection, *, dialling: bool) -> None:
         self._factoring, self._bases = factoring, bases
+        self._sign = 1 if dialling else -1  # each side sees the gap from its own end
         products = joined(side[name] for name in factoring.matrices for side in (ours.by_right, ours.by_left))
         starts = np.cumsum(factoring.sizes) - factoring.sizes
         self._ours = {
@@ -121,8 +122,9 @@ class LowRankMixer:
             unseen += columns * _square(u[RANK] - probed[-1])
             our_norm += columns * _square(x[RANK])
             pull.left[name], pull.right[name] = left * np.float32(share), right
-            following.left[name] = _next_basis(u[:RANK], first.left[name])
-            following.right[name] = np.concatenate([_next_basis(v, first.right[name][:RANK]), probe[None]])
+            following.left[name] = _next_basis(self._sign * u[:RANK], first.left[name])
+            rows = _next_basis(self._sign * v, first.right[name][:RANK])
+            following.right[name] = np.concatenate([rows, probe[None]])
         gap = Gap(math.sqrt(seen), math.sqrt(seen + unseen), math.sqrt(our_norm), joined([*probed, vectors]))
         return pull, gap, following
 

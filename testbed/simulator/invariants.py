@@ -45,7 +45,6 @@ class Invariants(Breaches):
         self._schedule = schedule
         self._pulls: dict[str, np.ndarray] = {}
         self._data = {str(device.data): device.samples for device in schedule.devices}
-        self._twins = Counter(str(device.data) for device in schedule.devices)
 
     def logged(self, host: str, level: str, event: str, fields: dict[str, Any]) -> None:
         if level == "error":
@@ -76,8 +75,8 @@ class Invariants(Breaches):
         )
 
     def pulled(self, exchange: str, ours: Member, theirs: Member, change: np.ndarray) -> None:
-        """Between twins the trend moves the mean on purpose, and so does a clipped pull."""
-        if self._schedule.robust or max(self._twins[ours.data_id], self._twins[theirs.data_id]) > 1:
+        """A clipped pull moves the mean on purpose."""
+        if self._schedule.robust:
             return
         weighed = change * ours.weight / (ours.weight + theirs.weight)
         if exchange in self._pulls:

@@ -10,29 +10,30 @@ import numpy as np
 
 from gossipfl.adapters.arrays import ArraysAdapter
 from gossipfl.errors import GossipError
+from gossipfl.node.exchange.conversation import Conversation
 from gossipfl.node.model.enrolment import Enrolment
 from gossipfl.node.model.resume import read_stored
 from gossipfl.node.reports.outcome import Outcome
-from gossipfl.protocol.messages import Answer, Offer
 from gossipfl.protocol.records import Result, State
 from gossipfl.weights.guards import MAX_WEIGHT
 from testbed.simulator.invariants import MAX_HONEST_WEIGHT, Invariants
 from testbed.simulator.process import Process
 from testbed.simulator.schedule import BATCH, Device, Schedule
 
-_WEIGHTS = 512
+_VECTOR, _MATRIX = (512,), (64, 96)
 _RATE = 0.05
 
 
-def _normal(seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(_WEIGHTS, np.float32)
+def _normal(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 class Learner(ArraysAdapter):
     """It is its own adapter, and so sees what the node does to its model."""
 
     def __init__(self, process: Process, device: Device, schedule: Schedule, invariants: Invariants) -> None:
-        self.model = {"w": _normal(device.first_weights)}
+        shape = _MATRIX if schedule.matrix else _VECTOR
+        self.model = {"w": _normal(device.first_weights, shape)}
         super().__init__(self.model)
         self.process, self.device = process, device
         self.started = process.runtime.started
@@ -40,9 +41,9 @@ class Learner(ArraysAdapter):
         self.data_in_result: frozenset[str] = frozenset()
         self.spoilt = False
         self.away_seconds = 0.0
-        self.mixed_by = np.zeros(_WEIGHTS)  # the sum of its pulls
+        self.mixed_by = np.zeros(shape)  # the sum of its pulls
         self._schedule, self._invariants = schedule, invariants
-        self._target = _normal(100) + _normal(101 + device.data) / 2
+        self._target = _normal(100, shape) + _normal(101 + device.data, shape) / 2
         self._rng = random.Random(process.id)
         self._exchange: Any = None
         self._loaded_at, self._training_captured = 0, False
@@ -77,17 +78,14 @@ class Learner(ArraysAdapter):
         self._training_captured = self.process.mailbox.samples > self._loaded_at
         return super().view()
 
-    def apply(self, packing: Any, pull: Any) -> None:
+    def apply(self, pull: Any) -> None:
         before = self.model["w"].astype(float)
-        super().apply(packing, pull)
+        super().apply(pull)
+        self._invariants.checked["pulls at low rank" if pull.left else "dense pulls"] += 1
         if not self.spoilt:
             change = self.model["w"] - before
             self.mixed_by += change
             self._invariants.pulled(*self._exchange, change)
-
-    def nudge(self, packing: Any, flat: Any, factor: float) -> None:
-        super().nudge(packing, flat, factor)
-        self._invariants.checked["drift corrected"] += bool(factor and flat.any())
 
     def learning_rate(self) -> float:
         return self._rate() if self.device.reports_rate else 0.0
@@ -122,13 +120,15 @@ class Learner(ArraysAdapter):
         )
         invariants.concluded(self, outcome)
 
-    async def watch_mix(self, mix: Awaitable[bool], offer: Offer, answer: Answer, *, dialling: bool) -> bool:
-        ours, theirs = (offer.member, answer.member) if dialling else (answer.member, offer.member)
-        # Jobs run in order, so the next pull to be applied is this exchange's.
-        self.process.mailbox.submit(lambda: setattr(self, "_exchange", (offer.exchange, ours, theirs)))
-        self._invariants.mean_is_known &= ours.mixes and ours.weight == self.device.samples
+    async def watch_mix(self, mix: Awaitable[Any], talk: Conversation) -> Any:
+        self._invariants.mean_is_known &= talk.ours.mixes and talk.ours.weight == self.device.samples
         try:
             return await mix
         except BaseException:
             self._invariants.mean_is_known = False
             raise
+
+    def expect_pull(self, talk: Conversation) -> None:
+        """Jobs run in order, so the next pull to be applied is this exchange's."""
+        exchange = (talk.offer.exchange, talk.ours, talk.theirs)
+        self.process.mailbox.submit(lambda: setattr(self, "_exchange", exchange))

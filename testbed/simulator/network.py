@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, AsyncIterator
 from gossipfl.errors import PeerError
 from gossipfl.net.client import IDLE_SECONDS
 from gossipfl.net.transport import HANDSHAKE_SECONDS, Target
+from testbed.shapes import Links
 from testbed.virtual_node import VirtualNetwork
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class Network(VirtualNetwork):
         self.resets = 0.0  # the chance that a message ends its connection
         self.cuts: list[frozenset[str]] = []  # hosts that hear only each other
         self.one_way: list[tuple[str, str]] = []  # the first cannot dial the second, as behind a firewall
+        self.links: Links | None = None  # who can dial whom, where that is not everyone
+        self.slow: dict[str, float] = {}  # bytes per second, of the hosts with a link of their own
         self.hosts: dict[str, Process] = {}  # the latest process on each
         self.rng = random.Random(seed)
         self.loop = asyncio.get_running_loop()
@@ -42,6 +45,16 @@ class Network(VirtualNetwork):
 
     def linked(self, a: str, b: str) -> bool:
         return not self.cuts or all((a in side) == (b in side) for side in self.cuts)
+
+    def may_dial(self, caller: str, callee: str) -> bool:
+        laid = self.links is None or (caller, callee) in self.links
+        return laid and (caller, callee) not in self.one_way and self.linked(caller, callee)
+
+    def adjacent(self, a: str, b: str) -> bool:
+        return self.linked(a, b) and (self.links is None or (a, b) in self.links or (b, a) in self.links)
+
+    def rate(self, a: str, b: str) -> float:
+        return min(self.slow.get(host, self.bytes_per_second) for host in (a, b))
 
     def transit(self, size: int = 0, resend: float | None = None) -> float:
         seconds = self.delay * (1 + 0.2 * self.rng.random())
@@ -75,8 +88,7 @@ class Network(VirtualNetwork):
             if tries_at:
                 await asyncio.sleep(began + tries_at - self.loop.time())
             peer = self.hosts.get(host)
-            blocked = (dialler.node, host) in self.one_way or not self.linked(dialler.node, host)
-            if blocked or peer is None or peer.silent:
+            if not self.may_dial(dialler.node, host) or peer is None or peer.silent:
                 continue
             seconds = sum(self.transit(resend=_SYN_RESEND_SECONDS) for _ in range(2))
             if peer.running:
@@ -118,7 +130,7 @@ class End:
         self.bytes_sent += len(data)
         self.owner.sent(self, data)
         if len(data) > _PACKET_BYTES * 10:  # less goes into the socket's buffer at once
-            await asyncio.sleep(len(data) / network.bytes_per_second)
+            await asyncio.sleep(len(data) / network.rate(self.owner.node, self.other.owner.node))
             self._check()
         self._post(data)
 

@@ -141,7 +141,7 @@ class Process(VirtualNode):
     def discover(self) -> None:
         """As mDNS does: those that can hear each other now are introduced, and no others."""
         for other in () if self.options.no_mdns else self.network.nodes.values():
-            if other is not self and self.network.linked(self.node, other.node):
+            if other is not self and self.network.adjacent(self.node, other.node):
                 self.hint(other.target)
                 self.network.loop.call_soon(other.hint, self.target, context=other.context)
 

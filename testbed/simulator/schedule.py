@@ -5,6 +5,8 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass
 
+from testbed.shapes import SHAPES
+
 _SIZES = (*[2] * 9, *[3] * 12, *[4] * 4, 5, 6, 7)
 _FAULTS = ("kill", "power cut", "partition", "one way", "suspend", "resets", "diverge", "away")
 
@@ -17,7 +19,7 @@ class Device:
     samples: int
     step_seconds: float
     first_weights: int  # their seed
-    reports_rate: bool  # its learning rate, as a torch optimizer does; drift is corrected only then
+    reports_rate: bool  # its learning rate, as a torch optimizer does
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class Schedule:
     stay: bool
     mdns: bool
     may_resume: bool  # as `gossipfl run` does, and `join` does not
+    matrix: bool  # the model is one that the low-rank exchange factors
+    shape: str  # of the network; empty where all can dial all
+    slow_host: str  # one whose link is slow, if any
 
 
 BATCH = 10
@@ -102,4 +107,7 @@ def draw(seed: int) -> Schedule:
         stay=rng.random() < 0.5,
         mdns=steady or rng.random() < 0.8,
         may_resume=rng.random() < 0.5,
+        matrix=rng.random() < 0.5,
+        shape=rng.choice(list(SHAPES)) if len(hosts) > 2 and not steady and rng.random() < 0.25 else "",
+        slow_host=rng.choice(hosts) if rng.random() < 0.1 else "",
     )

@@ -20,13 +20,14 @@ from unittest import mock
 
 from gossipfl.net.transport import DEFAULT_PORT, Endpoint
 from gossipfl.node.exchange import dialling
-from gossipfl.node.exchange.transfer import Transfers
+from gossipfl.node.exchange.mixes import Mixes
 from gossipfl.node.model import saving, state
 from gossipfl.node.model.rounds import Rounds
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol import finish, members
 from gossipfl.protocol.records import State
 from gossipfl.weights import layout, packing
+from testbed.shapes import SHAPES
 from testbed.simulator.invariants import Invariants
 from testbed.simulator.learner import Learner
 from testbed.simulator.network import End, Network
@@ -36,6 +37,7 @@ from testbed.virtual_loop import OWNER, StuckError, VirtualLoop
 
 _FINISH_TIMEOUT = 120.0
 MAX_SECONDS = 240.0
+_SLOW_BYTES_PER_SECOND = 10_000
 _FOLDER_NAME = re.compile(rb"simulated-\w*")  # it is random, and a warning in a row may quote it
 _TRAP_SECONDS = 3.0  # a fault waits this long for its step
 # A slow board, so that a run has tens of exchanges rather than thousands.
@@ -74,7 +76,7 @@ def play(schedule: Schedule, *, verbose: bool = False) -> Outcome:
         (state, "MIN_CAPTURE_SECONDS", 1.6),
         (finish, "EXCHANGES_PER_NEIGHBOUR", 1),
     ]
-    patches += [(packing, "PART_BLOCKS", 1)] * schedule.parts
+    patches += [(packing, "PART_BLOCKS", 12 if schedule.matrix else 1)] * schedule.parts
     patches += [(layout.Layout, "small", False)] * schedule.large_model
     patches += [(members, "MAX_SMALL_ROWS", 1)] * schedule.large_fleet
     loop = VirtualLoop()
@@ -112,26 +114,32 @@ class _World:
     @contextlib.contextmanager
     def watching(self) -> Iterator[_World]:
         """Shows the invariants each mix, and the first attempt to publish."""
-        mix, publish, invariants = Transfers.mix, Rounds.publish, self.invariants
+        mix, hand_over, publish, invariants = Mixes.mix, Mixes._hand_over, Rounds.publish, self.invariants
 
-        def watched_mix(transfers: Any, channel: Any, *rows: Any, dialling: bool) -> Any:
-            learner = next(each for each in invariants.learners if each.process is OWNER.get())
-            return learner.watch_mix(
-                mix(transfers, channel, *rows, dialling=dialling), *rows, dialling=dialling
-            )
+        def learner() -> Learner:
+            return next(each for each in invariants.learners if each.process is OWNER.get())
+
+        def watched_mix(mixes: Any, talk: Any) -> Any:
+            return learner().watch_mix(mix(mixes, talk), talk)
+
+        def watched_hand_over(mixes: Any, talk: Any, *outcome: Any) -> None:
+            learner().expect_pull(talk)
+            hand_over(mixes, talk, *outcome)
 
         def watched_publish(model: Any) -> Any:
             invariants.first_result_at = min(invariants.first_result_at, self._loop.time())
             return publish(model)
 
-        with mock.patch.object(Transfers, "mix", watched_mix), mock.patch.object(
-            Rounds, "publish", watched_publish
-        ):
+        watching_mixes = mock.patch.multiple(Mixes, mix=watched_mix, _hand_over=watched_hand_over)
+        with watching_mixes, mock.patch.object(Rounds, "publish", watched_publish):
             yield self
 
     async def run(self) -> None:
         schedule, loop = self._schedule, self._loop
         self._network = Network(schedule.seed, schedule.delay, schedule.loss)
+        if schedule.shape:
+            self._network.links = SHAPES[schedule.shape]([device.host for device in schedule.devices])
+        self._network.slow = {schedule.slow_host: _SLOW_BYTES_PER_SECOND}
         loop.offload_seconds = lambda: self._rng.choice((0.001, 0.05, 0.3))
         await asyncio.gather(*map(self._arrive, schedule.devices), *map(self._befall, schedule.faults))
         while not self._over() and loop.time() < MAX_SECONDS:  # noqa: ASYNC110
@@ -161,7 +169,8 @@ class _World:
 
     def _start(self, device: Device) -> None:
         schedule = self._schedule
-        known = [each.host for each in schedule.devices[:2] if each is not device and not schedule.mdns]
+        hosts = [each.host for each in schedule.devices if each is not device and not schedule.mdns]
+        known = [host for host in hosts if host in ("n0", "n1") or schedule.shape]
         options = NodeOptions(
             no_mdns=not schedule.mdns,
             peer=tuple(Endpoint(host, DEFAULT_PORT) for host in known),
@@ -212,7 +221,11 @@ class _World:
         if undo:
             self._note(fault.hosts[0], f"{fault.kind} is over", {})
             undo()
-            if fault.kind in ("partition", "suspend", "resets") or not self._schedule.mdns:
+            if (
+                fault.kind in ("partition", "suspend", "resets")
+                or not self._schedule.mdns
+                or self._schedule.shape
+            ):
                 self.invariants.disturbed_until = self._loop.time()
 
     def _begin(self, fault: Fault, learner: Learner | None) -> Any:

@@ -1,6 +1,7 @@
 import numpy as np
 
 from gossipfl.weights.layout import Layout
+from gossipfl.weights.low_rank import Factoring, LowRankMixer
 from gossipfl.weights.mixing import Mixer, Terms
 from gossipfl.weights.packing import Packing
 
@@ -12,17 +13,26 @@ def pulls(a, b):
     for adapter in (a, b):
         flat = packing.zeros()
         adapter.read_into(packing, flat)
-        mixers.append(Mixer(packing, flat, packing.zeros(), packing.zeros(), Terms(32, adapter is a, 0.5)))
+        mixers.append(Mixer(packing, flat, packing.zeros(), Terms(32, adapter is a, 0.5)))
     for index in range(len(packing.parts)):
         for mixer, data in zip(reversed(mixers), [mixer.encode(index) for mixer in mixers]):
             mixer.absorb(index, data)
     return packing, mixers[0].pull(), mixers[1].pull()
 
 
+def low_rank_pulls(a, b):
+    factoring = Factoring(Layout(a.specs), a.frozen())
+    bases = factoring.first_bases
+    ours, theirs = (
+        LowRankMixer(factoring, bases, each.project(factoring, bases), dialling=each is a) for each in (a, b)
+    )
+    return ours.absorb(theirs.encode(), 0.5)[0], theirs.absorb(ours.encode(), 0.5)[0]
+
+
 def mix(a, b):
-    packing, pull_a, pull_b = pulls(a, b)
-    a.apply(packing, pull_a)
-    b.apply(packing, pull_b)
+    _, pull_a, pull_b = pulls(a, b)
+    a.apply(pull_a)
+    b.apply(pull_b)
 
 
 def roles(adapter):

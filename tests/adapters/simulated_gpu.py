@@ -46,6 +46,8 @@ class SimulatedGpu(TorchDispatchMode):
             kwargs["device"] = torch.device("cpu")
         plain_args, plain_kwargs = tree_map_only(OnDevice, lambda each: each.held, (args, kwargs))
         result = operation(*plain_args, **plain_kwargs)
+        if "out" in kwargs:
+            return kwargs["out"]
         if operation.overloadpacket.__name__.endswith("_"):  # in place
             return args[0]
         return tree_map_only(torch.Tensor, OnDevice, result) if to_device else result

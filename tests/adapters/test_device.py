@@ -18,9 +18,11 @@ from gossipfl.node.model.live import LiveModel
 from gossipfl.sidecar.client.commands import CommandHandler
 from gossipfl.sidecar.wire import Message
 from gossipfl.store.spill import spilled
+from gossipfl.weights import moments
 from gossipfl.weights.layout import Layout
+from gossipfl.weights.low_rank import Factoring
 from gossipfl.weights.snapshot import Snapshot, copied
-from tests.adapters.helpers import assert_same, pulls
+from tests.adapters.helpers import assert_same, low_rank_pulls, pulls
 
 if torch.__version__ < "2.4":
     pytest.skip("the simulated GPU needs a newer torch", allow_module_level=True)
@@ -38,7 +40,7 @@ def gpu():
 class Trainer:
     def __init__(self, device, seed=0, dtype=torch.float32):
         torch.manual_seed(seed)
-        layers = [layer for _ in range(4) for layer in (nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4))]
+        layers = [layer for _ in range(4) for layer in (nn.Conv2d(4, 12, 3), nn.BatchNorm2d(4))]
         self.model = nn.Sequential(*layers).to(dtype, memory_format=torch.channels_last)
         self.optimizer = torch.optim.Adam(self.model.parameters(), eps=1e-3)
         self.adapter, self.mailbox = adapt(self.model, self.optimizer), Mailbox()
@@ -55,6 +57,12 @@ class Trainer:
 
     def state(self):
         return {**self.adapter.tensors(), **self.adapter.optimizer_state().tensors}
+
+
+def moment_pull(a, b):
+    factoring = Factoring(Layout(a.specs))
+    sides = (moments.encode(factoring, each.second_moments(factoring)) for each in (a, b))
+    return moments.pull_between(factoring, *sides, 0.5)
 
 
 def waits(gpu, job, *arguments):
@@ -79,9 +87,12 @@ def test_every_job_gives_what_it_gives_on_the_cpu(gpu, monkeypatch, bucket, dtyp
     peer, found = Trainer("cpu", seed=1), []
     for trainer in (Trainer(DEVICE, dtype=dtype), Trainer("cpu", dtype=dtype)):
         adapter = trainer.adapter
-        packing, pull, _ = pulls(adapter, peer.adapter)
-        adapter.apply(packing, pull)
-        adapter.nudge(packing, pull.flat[: packing.weights_size], 0.5)
+        adapter.extrapolate(0.5)
+        adapter.apply(low_rank_pulls(adapter, peer.adapter)[0])
+        adapter.apply(pulls(adapter, peer.adapter)[1])
+        adapter.apply_to_moments(moment_pull(adapter, peer.adapter))
+        trainer.step()
+        adapter.extrapolate(0.5)
         view = adapter.view()
         peak = view.joint_peak(view.tensors, [name for name in view.tensors if name.endswith("bias")])
         found.append({**trainer.state(), "peak": np.array(peak)})
@@ -93,11 +104,18 @@ def test_an_exchange_waits_for_the_device_a_few_times_and_not_once_for_each_tens
     trainer = Trainer(DEVICE)
     adapter = trainer.adapter
     packing, pull, _ = pulls(adapter, Trainer("cpu", seed=1).adapter)
-    assert waits(gpu, adapter.read_into, packing, packing.zeros()) == 1
-    assert waits(gpu, adapter.apply, packing, pull) == 1
-    assert waits(gpu, adapter.nudge, packing, pull.flat[: packing.weights_size], 0.5) == 1
+    assert waits(gpu, adapter.read_into, packing, packing.zeros()) == 2  # floats, and counters
+    assert waits(gpu, adapter.apply, pull) == 1
+    factoring = Factoring(Layout(adapter.specs))
+    assert factoring.matrices and waits(gpu, adapter.project, factoring, factoring.first_bases) <= FEW
+    assert waits(gpu, adapter.apply, low_rank_pulls(adapter, Trainer("cpu", seed=1).adapter)[0]) <= FEW
+    assert waits(gpu, adapter.second_moments, factoring) == 1
+    assert waits(gpu, adapter.extrapolate, 0.5) == waits(gpu, adapter.extrapolate, 0.5) == 0
     assert waits(gpu, adapter.load, adapter.tensors()) <= FEW
-    assert waits(gpu, CommandHandler(trainer.portable).state, {"what": "all", "id": 1}) <= FEW
+    assert (
+        waits(gpu, CommandHandler(trainer.portable).state, Message("read", {"what": "all", "id": 1}, {}))
+        <= FEW
+    )
     assert waits(gpu, adapter.learning_rate) == waits(gpu, adapter.hold_statistics) == 0
 
 

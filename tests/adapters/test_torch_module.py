@@ -33,10 +33,10 @@ def test_batch_norm_statistics_are_mixed_and_its_counter_is_kept(device):
 def test_steps_during_a_transfer_are_kept_and_a_variance_stays_positive(device):
     ours, theirs = (holding(var=torch.tensor([value])).to(device) for value in (100.0, 1.0))
     expected = (ours.weight + theirs.weight).detach() / 2 + 3
-    packing, pull, _ = pulls(seen(ours), seen(theirs))
+    _, pull, _ = pulls(seen(ours), seen(theirs))
     ours.weight.data += 3
     ours.var.fill_(2)
-    seen(ours).apply(packing, pull)
+    seen(ours).apply(pull)
     assert torch.allclose(ours.weight, expected) and ours.var.item() == 1.5
 
 

@@ -10,7 +10,7 @@ import platform, sys, time, torch, gossipfl
 from torch import nn
 
 first = int(sys.argv[1])
-model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 4))
+model = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 4))
 optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.5)
 
 def batch(labels):
@@ -40,9 +40,10 @@ def test_an_aarch64_node_and_an_x86_64_one_learn_each_others_classes_and_end_on_
     for node, result in zip(nodes, results):
         machine, version, accuracy = node.output.split()
         digest = hashlib.sha256((node.state / "model.safetensors").read_bytes()).hexdigest()
-        exchanges = [event for event in node.events("exchanged") if not event["first_contact"]]
+        exchanges = [event for event in node.events("exchanged") if not event["dense"]]
         print(
-            f"\n{machine}, torch {version}: {result['samples_trained']} samples, {len(exchanges)} exchanges, "
+            f"\n{machine}, torch {version}: {result['samples_trained']} samples, {len(exchanges)} "
+            f"low-rank exchanges, "
             f"accuracy {float(accuracy):.3f}, model {digest[:16]}"
         )
         assert machine == node.name and result["samples_trained"] and len(exchanges) > 4

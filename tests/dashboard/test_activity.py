@@ -12,7 +12,7 @@ from gossipfl.protocol import messages
 from gossipfl.protocol.activity import MAX_NOTICES, MAX_PARTNERS, MILLION, Activity, Notice
 from gossipfl.protocol.messages import Answer
 from gossipfl.protocol.records import Member
-from gossipfl.weights.mixing import Pull
+from gossipfl.weights.pull import Gap
 
 
 def sent(activity):
@@ -42,22 +42,11 @@ def test_any_warning_is_logged_and_leaves_a_row_that_peers_accept(texts):
     assert len(lines) == len(texts) + 1
 
 
-@pytest.mark.parametrize("size", [256, 2**20])
-def test_the_meter_estimates_the_distance_and_rests_in_between(size):
-    ours, gap = np.random.default_rng(0).normal(size=(2, size)).astype(np.float32)
-    meter, pull = DistanceMeter(size), Pull(0.25 * 0.1 * gap, 0.25)
-    meter.note("0a", pull, meter.norm(ours), now=0)
-    exact = 0.1 * np.linalg.norm(gap) / np.linalg.norm(ours)
-    assert meter.partners()["0a"] / MILLION == pytest.approx(exact, rel=0.05)
-    meter.note("0b", pull, meter.norm(ours), now=0.01)
-    assert meter.partners()["0b"] is None and meter.due(1)
-
-
-def test_the_meter_forgets_former_partners():
-    meter, pull = DistanceMeter(4), Pull(np.zeros(4, np.float32), 0.5)
+def test_the_meter_gives_the_distance_as_a_share_of_our_size_and_forgets_former_partners():
+    meter, gap = DistanceMeter(), Gap(seen=0.1, distance=0.5, our_norm=10, direction=np.zeros(1))
     for peer in "abcdef":
-        meter.note(peer, pull, 0, now=0)
-    assert list(meter.partners()) == list("cdef")
+        meter.note(peer, gap)
+    assert meter.partners() == dict.fromkeys("cdef", 0.05 * MILLION)
     for _ in range(50):
-        meter.note("a", pull, 0, now=0)
-    assert list(meter.partners()) == ["a"]
+        meter.note("a", None)
+    assert meter.partners() == {"a": None}

@@ -19,7 +19,7 @@ from testbed.virtual_loop import until
 from tests.simulator.field import Field, in_the_field
 
 BATCH = 10
-HOSTS = "abcdefh"
+HOSTS = "abcdefgh"
 
 
 class Counting(Field):

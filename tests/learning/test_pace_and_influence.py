@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 from gossipfl.learning.influence import mixing_weight
-from gossipfl.learning.pace import Pace, cycle_boost, skew_boost
+from gossipfl.learning.pace import Pace, time_share, training_lost
+from gossipfl.learning.skew import Skew
 from gossipfl.learning.tuning import Tuning
 from tests.protocol.helpers import row
 
@@ -29,71 +31,57 @@ def test_a_much_faster_node_with_other_data_has_its_influence_limited():
     assert 0 < fast < slow[0] / 2 and len(set(slow)) == 1
 
 
-def paced(pace, costs, now=0.0):
+def paced(pace, rests, now=0.0):
     """Exchanges as early as the pace allows, and returns when the next one could start."""
-    for cost in costs:
-        pace.spend(cost, now)
-        now += cost
+    for rest in rests:
+        pace.spend(rest, now)
         now += pace.wait(now)
     return now
 
 
-@pytest.mark.parametrize("cost", [0.005, 0.1, 3.0])
-def test_exchanges_take_their_share_of_the_time(cost):
-    assert 300 * cost / paced(Pace(Tuning()), [cost] * 300) == pytest.approx(Tuning().cpu_share, rel=0.2)
+@pytest.mark.parametrize("rest", [0.01, 0.1, 30.0])
+def test_each_exchange_earns_its_rest(rest):
+    assert paced(Pace(), [rest] * 300) == pytest.approx(300 * rest, rel=0.05)
 
 
-def test_a_boost_multiplies_the_share():
-    pace, now = Pace(Tuning()), 0.0
-    for _ in range(300):
-        pace.spend(0.01, now, boost=8)
-        now += 0.01 + pace.wait(now + 0.01)
-    assert 3 / now == pytest.approx(8 * Tuning().cpu_share, rel=0.05)
+def test_the_event_loops_time_counts_in_full_only_where_no_core_is_idle():
+    assert [training_lost(1, 4, idle) for idle in (0, 0.5, 5)] == [5, 3, 2]
 
 
 @pytest.mark.parametrize(
-    ("progress", "their_speed", "expected"),
-    [(0.5, 15, 1), (0.5, 1, 1), (0.5, 30, 3), (0.5, 999, 8), (0.935, 10, 4), (0.99, 10, 8), (1, 10, 1)],
+    ("skew", "their_speed", "expected"),
+    [(0, 99, 0.027), (1, 10, 0.25), (1, 1, 0.25), (1, 20, 0.5), (1, 999, 1)],
 )
-def test_a_node_speeds_up_near_the_end_and_beside_a_faster_one_but_only_for_other_data(
-    progress, their_speed, expected
-):
-    ours = row("a", speed=10.0, progress=progress, data_id="ours")
-    assert skew_boost(ours, [row("b", speed=their_speed, data_id="theirs")], Tuning()) == pytest.approx(
-        expected
-    )
-    assert skew_boost(ours, [row("b", speed=their_speed, data_id="ours")], Tuning()) == 1
+def test_the_share_of_time_rises_with_the_skew_and_beside_a_faster_node(skew, their_speed, expected):
+    share = time_share(row("a", speed=10.0), [row("b", speed=their_speed)], skew, Tuning())
+    assert share == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(
-    ("unlike", "steps_per_exchange", "expected"),
-    [(4, 8, 1), (4, 10, 1.25), (4, 99, 1.5), (1, 30, 1), (0, 99, 1)],
-)
-def test_a_node_speeds_up_a_little_to_get_round_its_neighbours_with_other_data(
-    unlike, steps_per_exchange, expected
-):
-    ours = row("a", step_seconds=0.01, data_id="ours")
-    others = [row("b", data_id="theirs" if index < unlike else "ours") for index in range(4)]
-    assert cycle_boost(
-        ours, others, steps_per_exchange * 0.01 * Tuning().cpu_share, Tuning()
-    ) == pytest.approx(expected)
+@pytest.mark.parametrize(("steady", "expected"), [(0, 0), (1, 1)])
+def test_gaps_that_keep_their_direction_are_skew_and_chance_is_not(steady, expected):
+    rng, skew = np.random.default_rng(0), Skew(Tuning())
+    assert (skew.level([]), skew.level([row("b")])) == (0, 1)
+    direction = rng.normal(size=3000)
+    for _ in range(60):
+        skew.note("b", steady * direction + rng.normal(size=3000))
+    assert skew.level([row("b")]) == expected
 
 
 def test_a_new_node_may_dial_and_answer_at_once():
-    assert Pace(Tuning()).wait(0) == 0 and Pace(Tuning()).may_answer(0)
+    assert Pace().wait(0) == 0 and Pace().may_answer(0)
 
 
 def test_one_costly_exchange_does_not_stop_mixing_for_long():
-    pace = Pace(Tuning())
-    now = paced(pace, [0.01] * 50)
-    pace.spend(2.0, now)
-    assert pace.wait(now) < 0.1 * 2.0 / Tuning().cpu_share
+    pace = Pace()
+    now = paced(pace, [0.3] * 50)
+    pace.spend(60, now)
+    assert pace.wait(now) < 1
 
 
 def test_idle_time_is_not_saved_up_and_a_node_deep_in_debt_does_not_answer():
-    pace = Pace(Tuning())
-    now = paced(pace, [0.01] * 50) + 3600
+    pace = Pace()
+    now = paced(pace, [0.3] * 50) + 3600
     for _ in range(30):
-        pace.spend(0.01, now)
+        pace.spend(0.3, now)
     assert pace.wait(now) > 0 and not pace.may_answer(now)
     assert pace.may_answer(now + pace.wait(now))

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,9 +12,7 @@ from gossipfl.learning.rule import FinishedMix, MixPlan
 from gossipfl.learning.tuning import Tuning
 from gossipfl.node.mailbox import Mailbox
 from gossipfl.observe.logs import make_log
-from gossipfl.weights.layout import Layout
-from gossipfl.weights.mixing import Pull
-from gossipfl.weights.packing import Packing
+from gossipfl.weights.pull import Pull
 from tests.adapters.models import each_device
 from tests.protocol.helpers import row
 
@@ -25,20 +24,19 @@ class Node:
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
         adapter, self.mailbox = adapt(self.model, self.optimizer), Mailbox()
         log = make_log("warning", "text")
-        self.packing = Packing(Layout(adapter.specs))
-        default = DefaultRule(adapter, self.packing, Tuning(**tuning), log, small=True)
-        self.rule = PlainAveraging(adapter, self.packing, Tuning()) if plain else default
+        self.rule = (
+            PlainAveraging(adapter, Tuning()) if plain else DefaultRule(adapter, Tuning(**tuning), log)
+        )
         self.mailbox.follow_steps(self.rule)
 
-    def pull(self, *, their_mean=1.0, progress=0.7, data_differs=True, peer_holds=False):
-        flat = self.packing.zeros()
-        values = {"0.bias": 1, "1.running_mean": their_mean, "1.running_var": 1, "2.running_var": 1}
-        for slot in self.packing.slots:
-            slot.view(flat)[...] = values.get(slot.spec.name, 0)
-        plan, snapshot = MixPlan(data_differs=data_differs), flat * 0 if data_differs else None
-        self.rule.apply(
-            FinishedMix(Pull(flat, 0.5), plan, snapshot, progress, peer_holds), self.mailbox.samples
-        )
+    def pull(self, *, their_mean=1.0, progress=0.7, data_differs=True, peer_holds=False, trend=0.0):
+        def statistics(mean):
+            values = {"1.running_mean": mean, "2.running_mean": 0, "1.running_var": 1, "2.running_var": 1}
+            return {name: np.full(2, value, np.float32) for name, value in values.items()}
+
+        pull = Pull(0.5, {"0.bias": np.ones(2, np.float32)}, statistics(their_mean))
+        mix = FinishedMix(pull, MixPlan(trend, data_differs), statistics(0), None, progress, peer_holds)
+        self.rule.apply(mix, self.mailbox.steps)
         self.mailbox.step(10)
 
     def meet_neighbours(self, rate=0.05, **how):
@@ -51,10 +49,12 @@ class Node:
     def modes(self):
         return [layer.training for layer in self.model]
 
-    def pushed_in_a_step(self):
-        before = self.model[0].bias.detach().clone()
-        self.mailbox.step(10)
-        return float((self.model[0].bias.detach() - before).mean())
+    def carried_on(self):
+        """How much of a movement by 1 in eight steps is added again at the next pull."""
+        before = self.model[0].weight.data.add_(1).clone()
+        self.mailbox.step(80, 8)
+        self.pull(trend=0.5)
+        return float((self.model[0].weight.data - before).mean())
 
 
 def test_statistics_that_differ_are_held_late_in_a_run_and_released_after_it():
@@ -128,29 +128,18 @@ def test_the_rule_works_whatever_torchs_default_type_and_mode():
 
 
 @each_device
-def test_steady_pulls_from_other_data_go_on_between_exchanges_until_the_model_is_replaced(device):
+def test_the_trend_goes_on_until_the_model_is_replaced(device):
     node = Node(device)
-    for _ in range(3):
-        node.pull()
-    assert node.pushed_in_a_step() == pytest.approx(0.2 + 0.9 * 0.2)
-    node.pull()
+    assert [node.carried_on() for _ in range(3)] == pytest.approx([0, 0.5, 0.75], abs=1e-5)
     node.rule.model_replaced(diverged=False)
-    assert node.pushed_in_a_step() == 0
-
-
-def test_pulls_from_the_same_data_leave_no_correction():
-    node = Node()
-    for _ in range(3):
-        node.pull(data_differs=False)
-    assert node.pushed_in_a_step() == 0
+    assert node.carried_on() == 0
 
 
 def test_plain_averaging_applies_each_pull_and_adds_nothing():
     node = Node(plain=True)
     before = node.model[0].bias.detach().clone()
-    for _ in range(3):
-        node.pull()
-    assert node.pushed_in_a_step() == 0 and torch.allclose(node.model[0].bias, before + 3)
+    assert [node.carried_on() for _ in range(3)] == [0, 0, 0] and torch.allclose(
+        node.model[0].bias, before + 3
+    )
     ours, peers = row("a", speed=1000.0, progress=0.99), [row("b", speed=1.0)]
-    assert node.rule.plan(ours, peers, "b", 100, 1.0) == MixPlan()
-    assert (node.rule.weight(ours, peers), node.rule.boost(ours, peers, peers, 1.0)) == (100, 1)
+    assert (node.rule.plan(ours, peers, 1.0), node.rule.weight(ours, peers)) == (MixPlan(), 100)

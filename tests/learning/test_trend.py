@@ -45,11 +45,5 @@ def test_nothing_is_carried_after_training_or_before_speeds_are_known():
     assert part_carried(twin("a", 0), [twin("b", 0)]) == 0
 
 
-def test_only_the_last_intervals_share_of_a_pairs_movement_counts_and_none_after_a_break():
-    intervals = trend.Intervals(Tuning())
-    assert intervals.recent_share("b", 100) == 0
-    for peer, samples in (("b", 100), ("c", 200), ("d", 300)):
-        intervals.note(peer, samples)
-    assert intervals.recent_share("b", 400) == pytest.approx(1 / 3)
-    assert intervals.recent_share("d", 400) == 1
-    assert intervals.recent_share("d", 300) == intervals.recent_share("d", 5000) == 0
+def test_little_is_carried_after_a_long_break():
+    assert trend.for_interval(0.5, 20) == 0.5 and trend.for_interval(0.5, 20_000) < 0.01

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from gossipfl.node.model.ancestry import Ancestry
 from gossipfl.protocol.budget import Budget
-from gossipfl.protocol.handshake import Intent, common_reference, dialler_share, leads, may_move, plan
+from gossipfl.protocol.handshake import Intent, damping, dialler_share, leads, may_move, plan
 from gossipfl.protocol.provenance import Provenance
 from gossipfl.protocol.records import History, Lineage, State
 from tests.protocol.helpers import OTHER, result, row, rows
@@ -97,10 +97,11 @@ def test_the_lighter_node_moves_further_and_a_follower_all_the_way():
     assert (dialler_share(follower, light), dialler_share(light, follower)) == (1, 0)
 
 
-def test_the_newest_reference_in_common_is_used():
-    assert common_reference(("2", "1"), ("2", "1")) == "2"
-    assert common_reference(("3", "1"), ("2", "1")) == "1"
-    assert common_reference(("3",), ()) is None
+@given(st.floats(0, 1), st.floats(0.01, 1), st.floats(0.01, 1))
+def test_damping_keeps_both_sides_within_their_limits(share, ours, theirs):
+    factor = damping(share, ours, theirs)
+    assert 0 < factor <= 1 and factor * share <= ours + 1e-9 and factor * (1 - share) <= theirs + 1e-9
+    assert damping(share, 1, 1) == 1
 
 
 def begun(id, history=None, start=None):

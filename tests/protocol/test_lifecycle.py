@@ -26,7 +26,7 @@ def decide(phase, now, peers=(), me=None, **facts):
     for _ in range(len(Stage)):
         ours = row("5", **{"state": phase.state, **(me or {})})
         roster = Roster(ours, table, now)
-        transition = advance(phase, Facts(ours, roster, roster.neighbours("5", 4), **facts), now)
+        transition = advance(phase, Facts(ours, roster, roster.neighbours(), **facts), now)
         moved = (transition.phase.stage, transition.phase.state) != (phase.stage, phase.state)
         assert transition.reason or not (moved or transition.action)
         if transition.action or not moved:
@@ -183,12 +183,16 @@ def test_a_node_that_stays_stores_a_greater_result_and_trains_again_only_if_it_c
     assert moved_on.phase.stage is (Stage.SYNCHRONISING if resumable else Stage.STAYING)
 
 
-@pytest.mark.parametrize("merges", [0, 1])
-def test_a_node_that_is_about_to_leave_joins_the_round_of_a_merge_and_no_other(merges):
-    ahead = [row("1", work=900, lineage=replace(OURS, round=2, merges=merges))]
+@pytest.mark.parametrize(
+    ("merges", "standby", "joins"), [(0, True, False), (1, True, True), (0, False, True)]
+)
+def test_a_node_that_is_about_to_leave_joins_any_round_but_the_next_of_a_fleet_that_stays(
+    merges, standby, joins
+):
+    ahead = [row("1", work=900, standby=standby, lineage=replace(OURS, round=2, merges=merges))]
     reporting = at(Stage.REPORTING, State.FINISHED, result=RESULT)
     after = decide(reporting, 4, ahead, {"result": RESULT}, settings=Settings(resumable=True), reported=True)
-    assert after.phase.stage is (Stage.SYNCHRONISING if merges else Stage.DONE)
+    assert after.phase.stage is (Stage.SYNCHRONISING if joins else Stage.DONE)
 
 
 @given(

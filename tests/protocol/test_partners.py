@@ -9,16 +9,15 @@ from tests.protocol.helpers import row
 IDS = [f"{random.Random(seed).getrandbits(64):016x}" for seed in range(200)]
 
 
-def graph(ids, most=MAX_NEIGHBOURS):
-    return {id: neighbours(id, set(ids) - {id}, most) for id in ids}
+def graph(ids):
+    return {id: neighbours(id, set(ids) - {id}) for id in ids}
 
 
-@pytest.mark.parametrize("most", [3, 4])
-def test_neighbours_are_symmetric_bounded_and_connected_at_every_size(most):
+def test_neighbours_are_symmetric_bounded_and_connected_at_every_size():
     for size in range(1, 201):
-        links = graph(IDS[:size], most)
+        links = graph(IDS[:size])
         for id, others in links.items():
-            assert id not in others and len(others) <= most
+            assert id not in others and len(others) <= MAX_NEIGHBOURS
             assert all(id in links[other] for other in others)
         reached, edge = set(), {IDS[0]}
         while edge:
@@ -30,12 +29,6 @@ def test_neighbours_are_symmetric_bounded_and_connected_at_every_size(most):
 def test_a_newcomer_changes_only_the_links_beside_it():
     before, after = graph(IDS[:50]), graph(IDS[:51])
     assert {id for id in before if before[id] != after[id]} == after[IDS[50]]
-
-
-def test_with_three_neighbours_a_newcomer_still_changes_few_links():
-    before, after = graph(IDS[:199], 3), graph(IDS, 3)
-    assert 2 <= sum(before[id] != after[id] for id in before) <= 10
-    assert sum(map(len, after.values())) > 2.7 * len(after)
 
 
 def test_partners_are_taken_in_turn():

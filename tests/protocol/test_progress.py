@@ -155,7 +155,7 @@ def test_work_on_another_layout_or_lineage_does_not_count():
     swap(a, b, c)
     assert a.me.progress == 0
     assert a.estimate.budget == 400  # c will take or give a model, and then train with us
-    assert a.roster(0).neighbours("a", 4) == []
+    assert a.roster(0).neighbours() == []
 
 
 def test_taking_another_lineage_drops_our_work_and_goes_on_from_theirs():
@@ -205,4 +205,4 @@ def test_one_introduction_reveals_the_fleet_and_only_trainers_are_neighbours():
     swap(b, c, d)
     swap(a, b)
     assert sorted(member.id for member in a.roster(0).peers) == ["b", "c", "d"]
-    assert sorted(member.id for member in a.roster(0).neighbours("a", 4)) == ["b", "c"]
+    assert sorted(member.id for member in a.roster(0).neighbours()) == ["b", "c"]

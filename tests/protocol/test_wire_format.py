@@ -1,4 +1,4 @@
-"""The bytes of protocol 2, which are never changed. A later release may add fields and kinds, and no more."""
+"""The bytes of protocol 3, which are never changed. A later release may add fields and kinds, and no more."""
 
 import asyncio
 import dataclasses
@@ -36,6 +36,9 @@ ROW = Member(
     work=2**53,
     earlier_work=65536,
     isolated=False,
+    cut_off=True,
+    links=("0123abcd",),
+    relays=True,
     diverged=True,
     holding=True,
     result=PROVENANCE.result,
@@ -67,7 +70,7 @@ MESSAGES = [
     *one_of_each(Member("b", "b")),
     Sync((Sighting(ROW, 0), Sighting(Member("b", "b"), 0.5)), LEDGER, True, bytes(range(34)) * 8),
 ]
-RELEASED = Path(__file__).with_name("protocol_2.hex").read_text().split()
+RELEASED = Path(__file__).with_name("protocol_3.hex").read_text().split()
 
 
 def holds(new, old):
@@ -89,7 +92,7 @@ def test_every_kind_is_recorded():
 
 def test_a_row_has_its_released_checksum():
     rows = [ROW, replace(ROW, board=Board(too_hot=True)), Member("b", "b")]
-    assert [checksum_of(row) for row in rows] == [271382158, 793758213, 1381754278]
+    assert [checksum_of(row) for row in rows] == [3651373756, 568207609, 3734144246]
 
 
 def with_later_fields(value, tree):

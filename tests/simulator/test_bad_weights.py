@@ -26,7 +26,7 @@ def test_a_divergence_that_a_snapshot_and_an_exchange_both_see_is_one_rollback()
 
         node.mailbox.submit = watched
         assert await until(
-            lambda: [name for name, job in waiting if not job.done()] == ["capture", "read_into"], 60
+            lambda: [name for name, job in waiting if not job.done()] == ["capture", "look"], 60
         )
         field.models["0"]["w"][:] = np.nan
         await asyncio.sleep(3)
@@ -133,7 +133,7 @@ def test_a_node_that_keeps_sending_nan_is_set_aside_without_robust_and_touches_n
     def spoiled(mixer, index):
         if OWNER.get().node != "0":
             return encode(mixer, index)
-        mixer.pull().flat[:] = np.nan  # until it is encoded, that is the snapshot
+        mixer.pull().weights["w"][:] = np.nan  # until it is encoded, that is the snapshot
         with mock.patch.object(guards, "check", lambda *_: 0.0):
             return encode(mixer, index)
 

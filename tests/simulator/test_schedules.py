@@ -15,7 +15,8 @@ from gossipfl.node.model.state import ModelState
 from gossipfl.protocol import finish, handshake, suspicion
 from gossipfl.protocol.progress import Ledger
 from gossipfl.weights import guards
-from gossipfl.weights.mixing import Mixer, Pull
+from gossipfl.weights.mixing import Mixer
+from gossipfl.weights.pull import Pull
 from testbed.simulator.schedule import draw
 from testbed.simulator.world import play
 
@@ -32,10 +33,12 @@ def test_the_invariants_hold_and_the_results_are_those_on_record(batch):
     for seed in range(batch * SEEDS, (batch + 1) * SEEDS):
         outcome = play(draw(seed))
         assert not outcome.broken, f"Replay it with: python -m testbed.simulator --seed {seed}"
-        if sys.version_info[:2] == RECORDED_ON and not draw(seed).robust:  # its norms depend on the BLAS
+        if sys.version_info[:2] == RECORDED_ON and not (
+            draw(seed).robust or draw(seed).matrix
+        ):  # or the BLAS shows
             assert f"{seed} {outcome.results}".strip() == RECORDED[seed].strip()
         seen += outcome.events + outcome.checked
-    reached = ("resumed", "rolled back", "peer lost", "pull clipped", "drift corrected")
+    reached = ("resumed", "rolled back", "peer lost", "pull clipped", "pulls at low rank", "dense pulls")
     reached += ("fleet's mean kept", "pair's mean kept")
     assert all(seen[name] for name in reached) and seen["fleets that had to agree"] > SEEDS / 2
 
@@ -69,7 +72,7 @@ def count_again(ledger, other):
 
 
 def lose_every_third_pull(mixer, pull=Mixer.pull, lost=itertools.cycle([0, 0, 1])):  # noqa: B008
-    return Pull(pull(mixer).flat, 0.0) if next(lost) else pull(mixer)
+    return Pull(0.0) if next(lost) else pull(mixer)
 
 
 def calm(schedule):

@@ -34,16 +34,14 @@ class Side:
         self.sent = 0
 
     def mixer(self, bits=4, *, dialling=True, share=0.5):
-        # Room for a reference is reused, so it may hold anything.
-        self.next_reference = np.full(self.packing.size, np.nan, np.float32)
         terms = Terms(bits, dialling, share)
-        return Mixer(self.packing, self.flat.copy(), self.reference, self.next_reference, terms)
+        return Mixer(self.packing, self.flat.copy(), self.reference, terms)
 
     def apply(self, pull):
-        for slot in self.packing.slots:
-            live, incoming = slot.view(self.flat), slot.view(pull.flat)
-            live += incoming if slot.spec.role is Role.WEIGHT else pull.share * (incoming - live)
-        self.reference = self.next_reference
+        for name, amount in pull.weights.items():
+            self.tensors[name] += amount
+        for name, theirs in pull.buffers.items():
+            self.tensors[name] += pull.share * (theirs - self.tensors[name])
 
 
 def exchange(a, b, bits=(4, 4), share=0.5):

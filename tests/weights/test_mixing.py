@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-from gossipfl.weights.references import References
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gossipfl.protocol.handshake import common_reference
-from gossipfl.weights.packing import BLOCK, PART_BLOCKS, Packing
+from gossipfl.weights.mixing import checksums, first_reference
+from gossipfl.weights.packing import BLOCK, PART_BLOCKS
 from tests.weights.helpers import Side, exchange, layout_of, random_flat
 
 WEIGHTS = {"big": (30, 41), "backbone": (40, 256), "bias": (7,), "scalar": ()}
@@ -86,48 +85,20 @@ def test_a_frozen_tensor_stays_bit_identical_and_is_sent_only_once(bits):
 
 def test_a_pull_carries_the_peers_exact_buffers_and_our_share():
     a, b = pair()
-    variance = next(slot for slot in a.packing.slots if slot.spec.name == "variance")
     for _ in range(2):  # the second time, both are at the reference, so none travel
         ours, theirs = a.tensors["variance"].copy(), b.tensors["variance"].copy()
         pull_a, pull_b = exchange(a, b, share=0.25)
         assert (pull_a.share, pull_b.share) == (0.25, 0.75)
-        assert np.array_equal(variance.view(pull_a.flat), theirs)
-        assert np.array_equal(variance.view(pull_b.flat), ours)
+        assert np.array_equal(pull_a.buffers["variance"], theirs)
+        assert np.array_equal(pull_b.buffers["variance"], ours)
         a.flat[...] = b.flat[...] = a.reference
 
 
-def holding(*ids):
-    references = References(Packing(LAYOUT))
-    for used, new in zip((None, *ids), ids):
-        references.add("peer", used, new, np.full(references.blank().shape, int(new), np.float32))
-    return references
-
-
-def test_after_a_one_sided_completion_the_pair_goes_on_from_the_older_reference():
-    completed, broken = holding("1", "2"), holding("1")
-    assert common_reference(completed.ids("peer"), broken.ids("peer")) == "1"
-    assert np.array_equal(completed.get("peer", "1"), broken.get("peer", "1"))
-    completed.add("peer", "1", "3", completed.blank())
-    assert completed.ids("peer") == ("3", "1")
-
-
-def test_a_receipt_frees_the_older_reference_and_never_the_one_in_use():
-    references = holding("1", "2")
-    references.confirm("peer")
-    references.confirm("peer")
-    assert references.ids("peer") == ("2",)
-    first, second = references.blank(), references.blank()
-    first[...] = second[...] = -1
-    assert not np.shares_memory(first, second)
-    assert (references.get("peer", "2") == 2).all()
-    assert not references.get("peer", None).any()
-
-
-def test_pruning_keeps_neighbours_and_the_most_recent_others():
-    references = holding()
-    for peer in "nabca":
-        references.add(peer, None, "1", references.blank())
-    references.prune(frozenset("n"), most_others=2)
-    assert [peer for peer in "nabc" if references.ids(peer)] == ["n", "a", "c"]
-    references.clear()
-    assert references.ids("n") == ()
+def test_at_a_first_contact_tensors_that_both_hold_alike_do_not_travel():
+    a, b = pair()
+    b.tensors["backbone"][...] = frozen = a.tensors["backbone"].copy()
+    sums = [checksums(side.packing, side.flat) for side in (a, b)]
+    a.reference, b.reference = (first_reference(side.packing, side.flat, *sums) for side in (a, b))
+    exchange(a, b, (16, 16))
+    assert a.sent < frozen.nbytes / 4 and a.tensors["backbone"].tobytes() == frozen.tobytes()
+    np.testing.assert_allclose(a.flat, b.flat, atol=1e-3)

@@ -75,7 +75,7 @@ class Averaging:
         )
         began = talk.now()
         with self._guarding_ours(look.revision):
-            mixer = LowRankMixer(factoring, bases, look.weights)
+            mixer = LowRankMixer(factoring, bases, look.weights, dialling=talk.dialling)
         ours = mixer.encode()
         talk.add("encode", began, len(ours))
         data, moment_pull = await self._swap(talk, ours, factoring.bytes, factoring, look.moments, share)

@@ -31,6 +31,7 @@ IDLE_SECONDS = 0.25
 _RETRY_SECONDS = 0.05
 BUSY_SECONDS = 0.01  # the least before a busy peer is asked again
 _CONNECT_GRACE_SECONDS = 0.25  # a dial that takes longer goes on beside the next
+_TURN_INTERVALS = 3  # for another neighbour to become free, before the last partner is mixed with again
 _GIVE_SECONDS = 1.0  # a node that lacks a model normally asks; offering ours is for those that cannot
 FOLLOW_SECONDS = 0.2  # a follower's exchanges cost a trainer's time and teach it nothing
 _NO_REFERENCE_REST = 8  # times the usual, for a follower whose reference is not kept
@@ -67,7 +68,7 @@ class Exchanges:
         self._slots = Slots(runtime.now, fleet.running_time)
         self._dialling: set[str] = set()
         self._gave_at = runtime.now()
-        self._mixed_at = -math.inf
+        self._mixed_at, self._last_partner = -math.inf, ""
         self._suspensions = 0
         self._last_seconds = 0.0
         self._charged = (0.0, mailbox.cpu_seconds)  # the CPU time of the loop and of the trainer's jobs
@@ -186,10 +187,19 @@ class Exchanges:
     def _wants(self, intent: Intent, peer: Member) -> bool:
         unwanted = peer.id in self._fleet.roster().excluded and intent is not Intent.GIVE
         unwanted |= self._suspensions > 0 and intent is Intent.MIX
+        unwanted |= intent is Intent.MIX and self._out_of_turn(peer)
         unwanted |= intent is Intent.TAKE and self._transfers.postpones_taking(peer)
         return not (self.closed or unwanted) and self._slots.admit(
             peer.id, intent, self._mailbox.step_seconds
         )
+
+    def _out_of_turn(self, peer: Member) -> bool:
+        """The last partner is free just when we are, so pairs would lock in and mix with no other."""
+        patience = _TURN_INTERVALS * max(self._pace.interval, self._last_seconds, BUSY_SECONDS)
+        if peer.id != self._last_partner or self._runtime.now() > self._mixed_at + patience:
+            return False
+        others = (each.id for each in self._fleet.roster().neighbours() if each.id != peer.id)
+        return any(not (self._partners.failing(each) or self._slots.get(each)) for each in others)
 
     def _prune_shared(self) -> None:
         roster = self._fleet.roster()
@@ -315,12 +325,11 @@ class Exchanges:
         discount = _FIRST_CONTACT_DISCOUNT if mixed.dense and mixed.first_contact else 1
         rest, seconds = rest / discount, (now - slot.since) / discount
         self._slots.times(slot.peer).note(max(seconds, rest), now - slot.since, now, dense=mixed.dense)
-        if (
-            mailbox.max_lead < math.inf and mailbox.step_seconds
-        ):  # to rest while the trainer waits gains nothing
+        if mailbox.max_lead < math.inf and mailbox.step_seconds:  # no rest while the trainer would wait
             rest = min(rest, mailbox.max_lead * mailbox.step_seconds / 2)
         self._pace.spend(rest, began)
         self._mixed_at, self._last_seconds, self.failure = now, now - began, ""
+        self._last_partner = slot.peer if talk.ours.mixes else ""
         self._partners.succeeded(slot.peer, now)
         if not talk.ours.mixes:
             factor = (

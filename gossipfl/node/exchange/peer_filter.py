@@ -18,9 +18,7 @@ class PeerFilter:
         self.set_aside: tuple[str, ...] = ()
         self._runtime, self._fleet, self._robust = runtime, fleet, robust
         self._suspicion = Suspicion()
-        self._low_rank_suspicion = (
-            Suspicion()
-        )  # it sees only a part of each gap, which is no measure for all of one
+        self._low_rank_suspicion = Suspicion()  # a part of one gap is no measure for all of another
         self._directions = PullDirections()
 
     def prune(self) -> None:

@@ -61,9 +61,7 @@ class Slots:
         others = [slot for slot in self._open.values() if slot.peer != peer]
         if len(others) >= _MAX_OPEN or any(slot.intent is Intent.TAKE for slot in others):
             return False
-        if (
-            intent is Intent.TAKE
-        ):  # it puts an end to the mixes, and waits for no slow peer to be given a model
+        if intent is Intent.TAKE:  # it ends the mixes, and waits for no slow peer to be given a model
             return True
         if intent is Intent.MIX and self._room(peer) < _LEAST_ROOM:
             return False
