@@ -7,13 +7,10 @@ in evaluation mode, and mixing then makes the running statistics the same everyw
 
 from __future__ import annotations
 
-from typing import Any, Sequence
-
-import numpy as np
+from typing import Any
 
 from gossipfl.learning.rule import FinishedMix, Model
 from gossipfl.learning.tuning import Tuning
-from gossipfl.weights.tensor_bytes import Array, Tensors
 
 _MAX_RESETS = 20  # steps in a row that found the layers back in training mode
 
@@ -29,7 +26,6 @@ class BatchNormHold:
         self._given_up = False
         self._peak_rate = 0.0
         self._resets = 0
-        self._gaps: list[Array] = []
 
     def consider(self, mix: FinishedMix, rate: float) -> None:
         """Called with each pull, before it is applied."""
@@ -41,7 +37,7 @@ class BatchNormHold:
         if self.holding or self._given_up or not (mix.plan.data_differs and lowered and mix.progress < 1):
             return
         # We follow a peer, as one node that went on alone would spread its own statistics to all.
-        if mix.peer_holds or self._statistics_differ(mix):
+        if self._model.batch_norms and (mix.peer_holds or mix.plan.skewed):
             self.holding = True
             self._log.info(
                 "BatchNorm held",
@@ -65,24 +61,4 @@ class BatchNormHold:
     def release(self) -> None:
         if self.holding:
             self._model.release_statistics()
-        self.holding, self._gaps = False, []
-
-    def _statistics_differ(self, mix: FinishedMix) -> bool:
-        """Decided once, when enough pulls have been compared."""
-        wanted = self._tuning.hold_comparisons
-        if len(self._gaps) >= wanted or not mix.pull.buffers:
-            return False
-        self._gaps.append(mean_gaps(self._model.batch_norms, mix.our_buffers, mix.pull.buffers))
-        if len(self._gaps) < wanted or not self._gaps[0].size:
-            return False
-        return bool(np.sqrt(np.mean(np.mean(self._gaps, axis=0) ** 2)) > self._tuning.hold_gap)
-
-
-def mean_gaps(layers: Sequence[tuple[str, str, float]], ours: Tensors, theirs: Tensors) -> Array:
-    """For each channel, the peer's mean less ours, in standard deviations."""
-    with np.errstate(all="ignore"):  # the statistics of a model that diverges may be anything
-        gaps = [
-            (theirs[mean] - ours[mean]) / np.sqrt((ours[variance] + theirs[variance]) / 2 + epsilon)
-            for mean, variance, epsilon in layers
-        ]
-    return np.concatenate([np.zeros(0, np.float32), *gaps])
+        self.holding = False

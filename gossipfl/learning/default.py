@@ -25,8 +25,10 @@ class DefaultRule(Rule):
         return influence.mixing_weight(ours, mixing, self._tuning)
 
     def plan(self, ours: Member, mixing: Members, gain: float) -> MixPlan:
-        carried = trend.part_carried(ours, mixing, self._tuning, gain)
-        return MixPlan(carried, influence.data_differs(ours, mixing))
+        skew = self.skew(ours, mixing)
+        most = trend.limit(skew, self._skew.closed, self._tuning)
+        carried = trend.part_carried(ours, mixing, most, gain)
+        return MixPlan(carried, influence.data_differs(ours, mixing), skew == 1)
 
     def moments_every(self, ours: Member, mixing: Members) -> float:
         return self._tuning.moments_every if influence.data_differs(ours, mixing) else math.inf

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol, Sequence
 
 from gossipfl.learning import pace
@@ -12,8 +12,7 @@ from gossipfl.learning.influence import with_other_data
 from gossipfl.learning.skew import Skew
 from gossipfl.learning.tuning import Tuning
 from gossipfl.protocol.records import Member
-from gossipfl.weights.pull import Pull
-from gossipfl.weights.tensor_bytes import Array, Tensors
+from gossipfl.weights.pull import Gap, Pull
 
 Members = Sequence[Member]
 
@@ -51,6 +50,7 @@ class MixPlan:
 
     trend: float = 0.0  # the part of our movement that is added again
     data_differs: bool = False  # we train, and so do peers with other data
+    skewed: bool = False  # that data draws their models another way
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,6 @@ class FinishedMix:
 
     pull: Pull
     plan: MixPlan
-    our_buffers: Tensors = field(default_factory=dict)  # as they were sent
     moments: Pull | None = None
     progress: float = 0.0
     peer_holds: bool = False  # its BatchNorm layers
@@ -86,8 +85,8 @@ class Rule(ABC):
         """After how many exchanges Adam's second moments are due again."""
         return math.inf
 
-    def note_gap(self, peer: str, direction: Array) -> None:
-        self._skew.note(peer, direction)
+    def note_gap(self, peer: str, gap: Gap) -> None:
+        self._skew.note(peer, gap)
 
     def skew(self, ours: Member, mixing: Members) -> float:
         return self._skew.level(with_other_data(ours, mixing))

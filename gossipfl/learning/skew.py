@@ -11,6 +11,7 @@ from typing import Sequence
 from gossipfl.learning.tuning import Tuning
 from gossipfl.protocol.records import Member
 from gossipfl.weights.directions import unit_sketch
+from gossipfl.weights.pull import Gap
 from gossipfl.weights.tensor_bytes import Array
 
 _REMEMBERED_PEERS = 8
@@ -20,11 +21,14 @@ class Skew:
     """Keeps a running mean of the gap's direction, for each recent partner."""
 
     def __init__(self, tuning: Tuning) -> None:
+        self.closed = 0.0  # the part of a squared gap that recent exchanges saw: 1 if they are dense
         self._tuning = tuning
         self._means: dict[str, Array] = {}  # the latest partner last
 
-    def note(self, peer: str, direction: Array) -> None:
-        new = unit_sketch(direction)
+    def note(self, peer: str, gap: Gap) -> None:
+        closed = (gap.seen / gap.distance) ** 2 if gap.distance else 1.0
+        self.closed += self._tuning.skew_smoothing * (closed - self.closed)
+        new = unit_sketch(gap.direction)
         mean = self._means.pop(peer, new)
         self._means[peer] = mean + self._tuning.skew_smoothing * (new - mean)
         if len(self._means) > _REMEMBERED_PEERS:

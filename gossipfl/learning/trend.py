@@ -13,14 +13,18 @@ from __future__ import annotations
 import math
 from typing import Sequence
 
-from gossipfl.learning.influence import data_differs
 from gossipfl.learning.tuning import Tuning
 from gossipfl.protocol.records import Member, State
 
 _STRAIGHT_STEPS = 200
 
 
-def part_carried(ours: Member, mixing: Sequence[Member], tuning: Tuning, step_gain: float = 1.0) -> float:
+def limit(skew: float, closed: float, tuning: Tuning) -> float:
+    """Under skew the trend magnifies the nodes' differences too, which exchanges must close again."""
+    return (1 - skew) * tuning.max_trend + skew * closed * tuning.max_skewed_trend
+
+
+def part_carried(ours: Member, mixing: Sequence[Member], most: float, step_gain: float = 1.0) -> float:
     """The part of a movement that is added again. A slow node counts as a fraction of one.
 
     A trainer that takes `step_gain` times its usual steps for each sample has that much less to win back.
@@ -29,7 +33,6 @@ def part_carried(ours: Member, mixing: Sequence[Member], tuning: Tuning, step_ga
     speeds = [member.speed for member in (ours, *mixing) if member.state is State.TRAINING]
     if ours.state is not State.TRAINING or not any(speeds):
         return 0.0
-    most = tuning.max_skewed_trend if data_differs(ours, mixing) else tuning.max_trend
     total = sum(speeds)
     shares = [speed / total for speed in speeds]
     # From 0, for a gain of 1, to 1 for a gain of 1 / share.

@@ -16,8 +16,8 @@ class Tuning:
     skew_smoothing: float = 0.1
     # skew = (|mean|^2 - even_up_to) / (skewed_from - even_up_to), within 0 and 1. Lower treats more fleets as
     # skewed, which costs them time and no accuracy.
-    even_up_to: float = 0.1
-    skewed_from: float = 0.25
+    even_up_to: float = 0.07
+    skewed_from: float = 0.13
 
     # Pace
 
@@ -42,7 +42,8 @@ class Tuning:
 
     # trend = min(1 - 1/N, max_trend) for N equally fast nodes. Nearer to 1, the model overshoots.
     max_trend: float = 0.7
-    # The same cap where data are skewed, and a node's movement says less about the fleet's.
+    # Under skew the cap is this, times the part of a gap that exchanges close. More helps many nodes on a
+    # short budget, and harms few nodes on a slow link.
     max_skewed_trend: float = 0.5
     # It is added at the first pull after this many steps. More cost less time, and come in larger lumps.
     trend_steps: int = 8
@@ -54,12 +55,8 @@ class Tuning:
 
     # BatchNorm
 
-    # Layers may be held from this share of the budget. Earlier, training goes unnormalised for longer;
+    # Under skew, layers are held from this share of the budget. Earlier, training goes unnormalised for longer;
     # later, there is less time to fit the fleet's statistics. Infinity never holds them.
     hold_from: float = 0.6
     # ... and only once the learning rate is below this share of its peak, which is too high without them.
     hold_below_rate: float = 0.9
-    # They are held if rms(mean of (peer's mean - ours) / standard deviation) > hold_gap, the mean being over
-    # `hold_comparisons` pulls. More pulls cancel more chance differences, and decide later.
-    hold_gap: float = 0.06
-    hold_comparisons: int = 4

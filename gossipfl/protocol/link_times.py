@@ -22,29 +22,31 @@ class LinkTimes:
     round_trip: float = math.inf  # the least
     low_rank: float = 0.0
     dense: float = 0.0
+    transfer: float = math.inf  # the least that a low-rank one has taken, beside our own computing
     last: float = 0.0  # the last one's duration
 
     def note_round_trip(self, seconds: float) -> None:
         self.round_trip = min(self.round_trip, seconds or math.inf)
 
-    def note(self, seconds: float, duration: float, now: float, *, dense: bool) -> None:
+    def note(self, seconds: float, duration: float, computing: float, now: float, *, dense: bool) -> None:
         self.last = duration
         if dense:
             self.dense, self.dense_at = _smoothed(self.dense, seconds), now
         else:
             self.low_rank = _smoothed(self.low_rank, seconds)
+            self.transfer = min(self.transfer, duration - computing)
 
     def dense_due(self, now: float, step_seconds: float, byte_ratio: float) -> bool:
-        """Until one has been timed, it is taken to be slower by the ratio of their bytes."""
+        """Until one has been timed, its transfer is taken to be slower by the ratio of their bytes."""
         if not self.low_rank:
             return False
         if 0 < self.dense <= _ABOUT_AS_QUICK * self.low_rank:
             return True
-        affordable = (self.dense or byte_ratio * self.low_rank) <= _DENSE_SHARE * (now - self.dense_at)
-        return affordable and self.dense <= _STALE_STEPS * step_seconds
+        seconds = self.dense or self.low_rank + byte_ratio * max(self.transfer - self.round_trip, 0)
+        return seconds <= min(_DENSE_SHARE * (now - self.dense_at), _STALE_STEPS * step_seconds)
 
     def may_overlap(self, other_seconds: float, step_seconds: float) -> bool:
-        """Whether to begin beside another link's exchange. Two that share a slow uplink both come late."""
+        """Whether another link's exchange is no rival for our uplink, as it is far slower or only waits."""
         far = max(_FAR_SECONDS, step_seconds) < self.round_trip < math.inf
         return far or other_seconds > max(_SLOWER * (self.last or step_seconds), _PATIENCE_SECONDS)
 

@@ -89,7 +89,6 @@ class LowRankMixer:
         self._our_peak = self._check(self._ours)
         steps = np.repeat(np.maximum(self._ours["scales"], 1e-30) / _LEVELS, factoring.sizes)
         self._ours["products"] = np.rint(products / steps).astype(np.int16)
-        self.our_buffers = split(self._ours["whole"][factoring.vector_values :], factoring.buffers)
 
     def encode(self) -> bytes:
         return tensor_bytes.dump(self._ours)

@@ -5,6 +5,7 @@ from gossipfl.learning.influence import mixing_weight
 from gossipfl.learning.pace import Pace, time_share, training_lost
 from gossipfl.learning.skew import Skew
 from gossipfl.learning.tuning import Tuning
+from gossipfl.weights.pull import Gap
 from tests.protocol.helpers import row
 
 
@@ -63,8 +64,8 @@ def test_gaps_that_keep_their_direction_are_skew_and_chance_is_not(steady, expec
     assert (skew.level([]), skew.level([row("b")])) == (0, 1)
     direction = rng.normal(size=3000)
     for _ in range(60):
-        skew.note("b", steady * direction + rng.normal(size=3000))
-    assert skew.level([row("b")]) == expected
+        skew.note("b", Gap(1, 2, 10, steady * direction + rng.normal(size=3000)))
+    assert skew.level([row("b")]) == expected and skew.closed == pytest.approx(0.25, abs=0.01)
 
 
 def test_a_new_node_may_dial_and_answer_at_once():

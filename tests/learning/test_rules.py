@@ -29,22 +29,16 @@ class Node:
         )
         self.mailbox.follow_steps(self.rule)
 
-    def pull(self, *, their_mean=1.0, progress=0.7, data_differs=True, peer_holds=False, trend=0.0):
-        def statistics(mean):
-            values = {"1.running_mean": mean, "2.running_mean": 0, "1.running_var": 1, "2.running_var": 1}
-            return {name: np.full(2, value, np.float32) for name, value in values.items()}
-
-        pull = Pull(0.5, {"0.bias": np.ones(2, np.float32)}, statistics(their_mean))
-        mix = FinishedMix(pull, MixPlan(trend, data_differs), statistics(0), None, progress, peer_holds)
-        self.rule.apply(mix, self.mailbox.steps)
+    def pull(self, *, skewed=True, progress=0.7, data_differs=True, peer_holds=False, trend=0.0):
+        pull, plan = Pull(0.5, {"0.bias": np.ones(2, np.float32)}), MixPlan(trend, data_differs, skewed)
+        self.rule.apply(FinishedMix(pull, plan, None, progress, peer_holds), self.mailbox.steps)
         self.mailbox.step(10)
 
     def meet_neighbours(self, rate=0.05, **how):
         self.optimizer.param_groups[0]["lr"] = 0.1
-        self.pull(their_mean=0, progress=how.get("progress", 0.7), data_differs=False)
+        self.pull(progress=how.get("progress", 0.7), data_differs=False)
         self.optimizer.param_groups[0]["lr"] = rate
-        for _ in range(4):
-            self.pull(**how)
+        self.pull(**how)
 
     def modes(self):
         return [layer.training for layer in self.model]
@@ -57,9 +51,9 @@ class Node:
         return float((self.model[0].weight.data - before).mean())
 
 
-def test_statistics_that_differ_are_held_late_in_a_run_and_released_after_it():
+def test_under_skew_statistics_are_held_late_in_a_run_and_released_after_it():
     node = Node()
-    node.meet_neighbours(progress=0.4, their_mean=-1)
+    node.meet_neighbours(progress=0.4)
     assert node.modes() == [True, True, False]
     node.meet_neighbours()
     assert node.modes() == [True, False, False]
@@ -74,36 +68,36 @@ def test_statistics_that_differ_are_held_late_in_a_run_and_released_after_it():
 @pytest.mark.parametrize(
     ("options", "pull"),
     [
-        ({}, {"their_mean": 0.02}),
+        ({}, {"skewed": False}),
         ({}, {"data_differs": False}),
         ({}, {"rate": 0.1}),
         ({"hold_from": math.inf}, {}),
         ({"plain": True}, {}),
     ],
 )
-def test_statistics_are_left_alone_when_they_agree_the_rate_is_constant_or_the_user_says_so(options, pull):
+def test_statistics_are_left_alone_when_data_are_even_the_rate_is_constant_or_the_user_says_so(options, pull):
     node = Node(**options)
     node.meet_neighbours(**pull)
     assert node.modes() == [True, True, False]
 
 
-def test_a_node_whose_statistics_agree_holds_them_too_once_a_peer_does():
+def test_a_node_that_sees_no_skew_holds_them_too_once_a_peer_does():
     node = Node()
-    node.meet_neighbours(their_mean=0)
+    node.meet_neighbours(skewed=False)
     assert node.model[1].training
-    node.pull(their_mean=0, peer_holds=True)
+    node.pull(skewed=False, peer_holds=True)
     assert not node.model[1].training
 
 
 def test_a_larger_budget_releases_the_statistics_and_divergence_does_so_for_good():
     node = Node()
     node.meet_neighbours()
-    node.meet_neighbours(progress=0.3, their_mean=-1)
+    node.meet_neighbours(progress=0.3)
     assert node.model[1].training
     node.meet_neighbours()
     assert not node.model[1].training
     node.rule.model_replaced(diverged=True)
-    node.meet_neighbours(their_mean=5)
+    node.meet_neighbours()
     assert node.model[1].training
 
 

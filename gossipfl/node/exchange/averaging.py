@@ -17,7 +17,6 @@ from gossipfl.node.mailbox import Mailbox, TrainerAwayError, job_timeout_for
 from gossipfl.node.model.state import ModelState
 from gossipfl.node.runtime import Runtime
 from gossipfl.weights import codec, guards, mixing, moments
-from gossipfl.weights.layout import Role
 from gossipfl.weights.low_rank import Bases, Factoring, LowRankMixer
 from gossipfl.weights.mixing import Mixer, Terms
 from gossipfl.weights.packing import Packing
@@ -35,7 +34,6 @@ class Averaged(Generic[T]):
 
     pull: Pull
     gap: Gap | None  # not known to a side that does not move
-    our_buffers: Tensors
     moments: Pull | None
     frozen: frozenset[str]  # our weights that were not being trained
     shared: T  # the pair's next bases or reference
@@ -81,7 +79,7 @@ class Averaging:
         data, moment_pull = await self._swap(talk, ours, factoring.bytes, factoring, look.moments, share)
         with self._guarding_theirs(talk, len(data)):
             pull, gap, following = mixer.absorb(data, share)
-        return Averaged(pull, gap if share else None, mixer.our_buffers, moment_pull, look.frozen, following)
+        return Averaged(pull, gap if share else None, moment_pull, look.frozen, following)
 
     async def dense(
         self, talk: Conversation, factoring: Factoring, reference: Array | None, terms: Terms, share: float
@@ -99,14 +97,13 @@ class Averaging:
             reference = (
                 mixing.first_reference(packing, flat, ours, theirs) if reference is None else reference
             )
-        our_buffers = {name: view.copy() for name, view in packing.views(flat, Role.BUFFER).items()}
         our_norm, mixer = _norm(flat[: packing.weights_size]), Mixer(packing, flat, reference, terms)
         await self._stream(talk, mixer, look.revision)
         pull, gap = mixer.pull(), None
         if share:
             distance = _norm(flat[: packing.weights_size]) / share
             gap = Gap(distance, distance, our_norm, factoring.direction(pull.weights))
-        return Averaged(pull, gap, our_buffers, moment_pull, look.frozen, reference)
+        return Averaged(pull, gap, moment_pull, look.frozen, reference)
 
     async def _look(
         self, talk: Conversation, factoring: Factoring, read: Callable[[], T], size: int

@@ -324,7 +324,7 @@ class Exchanges:
         rest = training_lost(jobs, loop, runtime.idle_cores()) / share
         discount = _FIRST_CONTACT_DISCOUNT if mixed.dense and mixed.first_contact else 1
         rest, seconds = rest / discount, (now - slot.since) / discount
-        self._slots.times(slot.peer).note(max(seconds, rest), now - slot.since, now, dense=mixed.dense)
+        self._slots.times(slot.peer).note(max(seconds, rest), now - slot.since, loop, now, dense=mixed.dense)
         if mailbox.max_lead < math.inf and mailbox.step_seconds:  # no rest while the trainer would wait
             rest = min(rest, mailbox.max_lead * mailbox.step_seconds / 2)
         self._pace.spend(rest, began)

@@ -85,10 +85,7 @@ class Mixes:
         every = self._rule.moments_every(me, mixing)
         due = self.count - self._moments_at >= every if dialling else every < math.inf
         # A large model has no room for references while it is trained.
-        ratio = self._byte_ratio * (
-            1 if peer.id in self._references else max(FIRST_CONTACT_BITS / self._bits, 1)
-        )
-        affordable = dialling and self._small and times.dense_due(now, me.step_seconds, ratio)
+        affordable = dialling and self._small and times.dense_due(now, me.step_seconds, self._byte_ratio)
         training = me.state is State.TRAINING or (
             me.relays and any(m.state is State.TRAINING for m in mixing)
         )
@@ -168,9 +165,9 @@ class Mixes:
             outcome.pull, gap, theirs, dense=mixed.dense, first_contact=mixed.first_contact
         )
         if gap:
-            rule.note_gap(theirs.id, gap.direction)
+            rule.note_gap(theirs.id, gap)
             plan = rule.plan(me, self._fleet.roster().mixing, mailbox.step_gain)
-            mix = FinishedMix(pull, plan, outcome.our_buffers, outcome.moments, me.progress, theirs.holding)
+            mix = FinishedMix(pull, plan, outcome.moments, me.progress, theirs.holding)
 
             def apply() -> None:
                 rule.apply(mix, mailbox.steps)
