@@ -5,6 +5,8 @@
 Each runs `gossipfl run --data FASHION --shard I/4 --split dirichlet:0.5`. In the `rough` run the first
 node is killed with SIGKILL at a third of the fleet's progress and started again, and a fifth host joins at
 one half with a part of the same kind (another seed's).
+
+In the `skewed` run eight hosts have two classes each, and `pooled` is one host with all the data.
 """
 
 from __future__ import annotations
@@ -87,6 +89,20 @@ def run_fleet(lan: Lan, folder: Path, data: str, *, rough: bool) -> dict[str, An
     return figures
 
 
+def run_split(lan: Lan, folder: Path, data: str, size: int) -> dict[str, Any]:
+    key, nodes = new_key().text, []
+    for index in range(size):
+        share = ("--shard", f"{index}/{size}", "--split", "classes:2") * (size > 1)
+        command = [*GOSSIPFL, "run", "--data", data, *share]
+        nodes.append(NodeProcess(folder / f"node{index}", command, lan.add_host(), key=key, wait_for=size))
+    results = [node.result(DEADLINE_SECONDS) for node in nodes]
+    return {
+        "Distinct model_sha256": len({result["model_sha256"] for result in results}),
+        "Test accuracy, %": 100 * results[0]["metrics"]["accuracy"],
+        "Exchanges per node": statistics.mean(result["exchanges"] for result in results),
+    }
+
+
 def speeds(rows: list[dict[str, float]]) -> list[float]:
     """Samples per second between rows of metrics.csv, leaving out each node's own evaluations."""
     return [
@@ -110,19 +126,22 @@ def plain_accuracy(state: Path, data: str) -> float:
 
 @click.command(help=__doc__)
 @data_option
-@names_option("--only", ["calm", "rough"], "The runs to make.")
+@names_option("--only", ["pooled", "skewed", "calm", "rough"], "The runs to make.")
 def main(data: str, only: list[str]) -> None:
     require_hosts()
     results = {}
     for name in only:
         with tempfile.TemporaryDirectory() as folder, Lan() as lan:
-            results[name] = run_fleet(lan, Path(folder), data, rough=name == "rough")
+            if name in ("pooled", "skewed"):
+                results[name] = run_split(lan, Path(folder), data, 1 if name == "pooled" else 8)
+            else:
+                results[name] = run_fleet(lan, Path(folder), data, rough=name == "rough")
     figures = list(results[only[-1]])
     rows = [
         [figure, *(f"{run[figure]:.4g}" if figure in run else "" for run in results.values())]
         for figure in figures
     ]
-    print_table("Four hosts, Fashion-MNIST, Dirichlet 0.5", ["", *results], rows)
+    print_table("`gossipfl run` on Fashion-MNIST", ["", *results], rows)
     save_results("fleet", results)
 
 

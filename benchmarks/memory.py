@@ -6,7 +6,7 @@ peak. The fleet runs until every node has made `--exchanges` exchanges, and then
 gives how far the kernel's high-water mark of resident memory rose, in the worst node and the median
 one. Sixteen nodes may need 15 GB.
 
-"model": the exchange benchmark with 11 M and with 110 M weights in NumPy arrays, two nodes, unshaped.
+"model": the exchange benchmark with 11 M and with 112 M weights, two nodes, unshaped.
 Figures that are linear in the model grow 10 times at most.
 """
 
@@ -26,10 +26,11 @@ from benchmarks.workers.rounds import RoundsJob
 
 MODEL = "11M"
 REST_SECONDS_PER_NODE = 0.06
-MODEL_WEIGHTS = (11_000_000, 110_000_000)
+YOLO_WEIGHTS = 11_200_000
+MODEL_WEIGHTS = (YOLO_WEIGHTS, 10 * YOLO_WEIGHTS)
 BYTES_PER_WEIGHT = 4
 # What a node may add: this many copies of the model, and a fixed amount for its libraries.
-ALLOWED_COPIES, ALLOWED_EXTRA_BYTES = 8, 100e6
+ALLOWED_COPIES, ALLOWED_EXTRA_BYTES = 4, 100e6
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def measure_fleet(nodes: int, exchanges: int) -> FleetResult:
 
 def measure_model(weights: int, rounds: int) -> exchange.Result:
     announce(f"{weights / 1e6:g} M weights")
-    return exchange.measure("gossipfl", RoundsJob(weights), None, rounds)
+    return exchange.measure("gossipfl", RoundsJob(weights // YOLO_WEIGHTS), None, rounds)
 
 
 def _megabytes(count: float) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from typing import FrozenSet, Sequence, Tuple
 
+from testbed.namespaces import Host
+
 Links = FrozenSet[Tuple[str, str]]
 
 
@@ -25,6 +27,23 @@ def hub(hosts: Sequence[str]) -> Links:
 
 
 SHAPES = {"line": line, "rooms": rooms, "hub": hub}
+
+
+def lay_out(shape: str, hosts: Sequence[Host]) -> None:
+    """Has each real host drop the calls that it may not get, and all packets of hosts with no link to it."""
+    links = SHAPES[shape]([host.address for host in hosts])
+    for host in hosts:
+        barred = [
+            other.address
+            for other in hosts
+            if other is not host and (other.address, host.address) not in links
+        ]
+        rules = "".join(
+            f"ip saddr {each} {'tcp flags == syn' * ((host.address, each) in links)} drop; "
+            for each in barred
+        )
+        table = f"table inet shape {{ chain arriving {{ type filter hook input priority 0; {rules}}}; }}"
+        assert host.popen(["nft", table]).wait() == 0
 
 
 def _among(*groups: Sequence[str]) -> Links:

@@ -1,17 +1,18 @@
-"""Accuracy on skewed Fashion-MNIST: gossipfl at its defaults against FedAvg with a server.
+"""Accuracy on skewed Fashion-MNIST under the board profile, beside FedAvg and pooled data.
 
     python -m benchmarks.accuracy
 
-Both train the same model from the same start, on the same split, samples and schedule. FedAvg averages every
-20 steps and every epoch, and the better mean counts. gossipfl is the shipped node in virtual time on
-100 Mbit/s links; what a step and an exchange cost is first measured between two real nodes, so it exchanges
-as often as it would on this machine with a core for each node.
+All train the same model from the same start, on the same split, samples and schedule. FedAvg averages every
+20 steps, and its server costs no time. "With gains", that server also has a momentum, averages Adam's second
+moments and holds BatchNorm late in the run.
 
---without drift,trend,... adds a row with that one mechanism of the learning rule switched off. With `all`,
-that is plain averaging.
+gossipfl is the shipped node in virtual time. Under the board profile a step takes 5 ms and leaves two cores
+idle, and an exchange costs three times what it is first measured to cost between two real nodes. Training
+waits for exchanges as it does in `gossipfl run`, except in the trial with no budget.
 
-Two trials are then repeated, and NIID-Bench is run, with real processes. These share the
-machine's cores, so their pace and their time are scaled by the part of a core that each one gets.
+--without adds a row with one mechanism switched off: `all` is plain averaging, and `low-rank` makes every
+exchange dense. --real repeats the first seed with real processes. They share this machine's cores, so all
+their times are stretched alike: the step, the link and the cost of an exchange.
 """
 
 from __future__ import annotations
@@ -24,80 +25,62 @@ from unittest import mock
 
 import click
 
-from benchmarks.accuracy.contenders import ABLATIONS, FEDAVG_ROUNDS, score
+from benchmarks.accuracy.contenders import ABLATIONS, BASELINES, score
 from benchmarks.accuracy.costs import measure_costs
 from benchmarks.accuracy.real import run_real
-from benchmarks.accuracy.trials import Score, Trial
+from benchmarks.accuracy.table import TRIALS
+from benchmarks.accuracy.trials import Score
 from benchmarks.report import announce, data_option, names_option, print_table, require_hosts, save_results
 from benchmarks.usage import KEEP_FREED_MEMORY
 
-EPOCHS = 5
-TRIALS = {
-    "niid-bench": Trial("niid", "niid", "niid", 50, speeds=(1,) * 10),
-    "dirichlet-sgd": Trial("batchnorm", "dirichlet:0.1", "sgd", EPOCHS),
-    "dirichlet-adamw": Trial("batchnorm", "dirichlet:0.1", "adamw", EPOCHS),
-    "2-classes-sgd": Trial("batchnorm", "classes:2", "sgd", EPOCHS),
-    "2-classes-adamw": Trial("batchnorm", "classes:2", "adamw", EPOCHS),
-    "speeds-1111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(1, 1, 1, 1)),
-    "speeds-10111": Trial("batchnorm", "classes:2", "sgd", EPOCHS, speeds=(10, 1, 1, 1)),
+_FORMS = {
+    "Accuracy": lambda score: (score.final, ".1%"),
+    "Worst node": lambda score: (score.worst_node, ".1%"),
+    "Half-way": lambda score: (score.half_way, ".1%"),
+    "Steps per exchange": lambda score: (score.steps_per_exchange, ".1f"),
+    "Seconds": lambda score: (score.seconds, ".1f"),
+    "MB per node": lambda score: (score.bytes_per_node / 1e6, ".1f"),
 }
-CONFIRMED = ("2-classes-sgd", "niid-bench", "speeds-10111")
-REAL_ONLY = "niid-bench"  # virtual time would be no quicker
-EQUAL_SPEEDS = "speeds-1111"  # FedAvg's accuracy does not depend on the speeds, so it runs only once
-PLOTTED = "2-classes-sgd"
 
 
-def row(name: str, scores: dict[str, list[Score]], ours: str) -> list[str]:
-    def average(contender: str, figure: str) -> float:
-        return mean(getattr(each, figure) for each in scores[contender])
-
-    figures = [f"{average(ours, 'final'):.1%}", f"{average(ours, 'worst_node'):.1%}"]
-    figures.append(f"{average(ours, 'steps_per_exchange'):.0f}")
-    if name != EQUAL_SPEEDS:
-        better = max(FEDAVG_ROUNDS, key=lambda contender: average(contender, "final"))
-        figures += [f"{average(better, 'final'):.1%}", better]
-        figures += [f"{average(ours, f) / average(better, f):.2f}x" for f in ("seconds", "bytes_per_node")]
-    return [{"gossipfl": name, "real": f"{name}, real processes"}.get(ours, f"{name}, {ours}"), *figures]
+def _cells(scores: list[Score]) -> list[str]:
+    figures = ((mean(read(each)[0] for each in scores), read(scores[0])[1]) for read in _FORMS.values())
+    return [format(value, form) if value else "" for value, form in figures]
 
 
 @click.command(help=__doc__)
 @names_option("--only", TRIALS, "The trials to run.")
-@click.option("--seeds", type=click.IntRange(1), default=3, show_default=True, help="NIID-Bench takes one.")
+@click.option("--seeds", type=click.IntRange(1), default=3, show_default=True)
+@names_option("--baselines", BASELINES, "What to compare with.")
 @names_option("--without", ABLATIONS, f"What to switch off: {', '.join(ABLATIONS)}.", all_by_default=False)
-@click.option("--real/--no-real", default=True, show_default=True, help="Repeat trials with real processes.")
+@click.option("--real", is_flag=True, help="Repeat the first seed with real processes.")
 @data_option
-def main(only: list[str], seeds: int, without: list[str], real: bool, data: str) -> None:
+def main(
+    only: list[str], seeds: int, baselines: list[str], without: list[str], real: bool, data: str
+) -> None:
     require_hosts()
-    kinds = dict.fromkeys((TRIALS[name].model, TRIALS[name].optimizer) for name in only)
+    trials = {name: replace(TRIALS[name], data=data) for name in only}
+    kinds = dict.fromkeys((trial.model, trial.optimizer) for trial in trials.values())
     costs = {kind: measure_costs(*kind, data) for kind in kinds}
     announce(str(costs))
-    rules = ["gossipfl", *(f"without {name}" for name in without)]
     jobs = [
-        (name, contender, replace(TRIALS[name], seed=seed, data=data, with_curve=name == PLOTTED))
-        for contender in (*rules, *FEDAVG_ROUNDS)
-        for name in only
-        for seed in range(1 if name == "niid-bench" else seeds)
-        if name != (REAL_ONLY if contender in rules else EQUAL_SPEEDS)
+        (name, (replace(trial, seed=seed), contender, costs[trial.model, trial.optimizer]))
+        for name, trial in trials.items()
+        for contender in ("gossipfl", *(f"without {each}" for each in without), *baselines)
+        for seed in range(seeds)
     ]
     results: dict[str, dict[str, list[Score]]] = {name: {} for name in only}
     with mock.patch.dict(os.environ, KEEP_FREED_MEMORY):
         pool = multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0)))
     with pool:
-        work = [(trial, contender, costs[trial.model, trial.optimizer]) for _, contender, trial in jobs]
-        for (name, contender, trial), result in zip(jobs, pool.imap(score, work)):
-            announce(
-                f"{name}, {contender}, seed {trial.seed}: {result.final:.2%}, worst {result.worst_node:.2%}"
-            )
+        for (name, (trial, contender, _)), result in zip(jobs, pool.imap(score, [job for _, job in jobs])):
+            announce(f"{name}, {contender}, seed {trial.seed}: {result.final:.2%}")
             results[name].setdefault(contender, []).append(result)
-    rows = [row(name, results[name], rule) for name in only if name != REAL_ONLY for rule in rules]
-    for name in (name for name in CONFIRMED if real and name in only):
-        save_results("accuracy", results)
+    for name, trial in trials.items() if real else ():
         announce(f"{name}, real processes")
-        taken = range(1 if name == REAL_ONLY else seeds)
-        results[name]["real"] = [run_real(replace(TRIALS[name], seed=seed, data=data)) for seed in taken]
-        rows.append(row(name, results[name], "real"))
-    columns = ["", "gossipfl", "Worst node", "Steps per exchange", "FedAvg", "averaging", "Time", "Bytes"]
-    print_table(f"Test accuracy, mean of {seeds} seeds", columns, rows)
+        results[name]["real processes"] = [run_real(trial, costs[trial.model, trial.optimizer])]
+    rows = [[f"{name}, {who}", *_cells(scores)] for name in only for who, scores in results[name].items()]
+    print_table(f"Mean of {seeds} seeds", ["", *_FORMS], rows)
     save_results("accuracy", results)
 
 

@@ -14,7 +14,7 @@ from benchmarks.accuracy.trials import Score, Trial
 from gossipfl.learning.tuning import Tuning
 from gossipfl.protocol.link_times import LinkTimes
 
-BASELINES = ("FedAvg", "FedAvg with gains", "pooled")
+BASELINES = ("FedAvg", "FedAvg-with-gains", "pooled")
 # The default rule with one mechanism switched off; None is plain averaging, with all of them off.
 _TUNINGS = {
     "trend": Tuning(max_trend=0, max_skewed_trend=0),

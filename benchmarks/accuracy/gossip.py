@@ -78,7 +78,7 @@ async def _fleet(trial: Trial, tuning: Tuning | None, folder: Path, costs: Costs
             Enrolment(
                 adapt(learner.model, learner.optimizer),
                 learner.samples,
-                data_id="same" if trial.split == "same" else str(rank),
+                data_id=str(rank),
                 epochs=trial.epochs if trial.budget else None,
                 tuning=tuning,
                 waits_for_links=waits,

@@ -17,5 +17,4 @@ TRIALS = {
     "1000-mbit": Trial("mlp", "classes:2", "sgd", 2, mbit=1000, **_SLOW_LINK),
     "2-mbit": Trial("mlp", "classes:2", "sgd", 2, mbit=2, **_SLOW_LINK),
     "no-budget": Trial("mlp", "classes:5", "adamw", 3, speeds=(1, 1), budget=False),
-    "niid-bench": Trial("niid", "niid", "niid", 50, speeds=(1,) * 10),
 }

@@ -22,7 +22,7 @@ BOARD_SLOWDOWN = 3  # of gossipfl's own code on its processor, against this mach
 @dataclass(frozen=True)
 class Trial:
     model: str
-    split: str  # as --split takes it; or "same" for all data everywhere, or "niid" for NIID-Bench's
+    split: str  # as --split takes it
     optimizer: str
     epochs: float
     speeds: tuple[float, ...] = (1,) * 8
@@ -48,29 +48,14 @@ class Score:
     half_way: float = 0.0  # the server's model, or what `gossipfl pull` gives
 
 
-@lru_cache(maxsize=4)
-def load(folder: str, part: str, unit_pixels: bool) -> fashion.Samples:
-    samples = fashion.load(folder, part)
-    if unit_pixels:
-        samples.images.mul_(fashion.PIXEL_SPREAD).add_(fashion.PIXEL_MEAN)
-    return samples
+@lru_cache(maxsize=2)
+def load(folder: str, part: str) -> fashion.Samples:
+    return fashion.load(folder, part)
 
 
 def make_model(name: str, seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    if name == "niid":
-        model = nn.Sequential(
-            *(
-                nn.Conv2d(1, 6, 5),
-                nn.MaxPool2d(2),
-                nn.ReLU(),
-                nn.Conv2d(6, 16, 5),
-                nn.MaxPool2d(2),
-                nn.ReLU(),
-            ),
-            *(nn.Flatten(), nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
-        )
-    elif name == "batchnorm":
+    if name == "batchnorm":
         model = nn.Sequential(
             *(nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.MaxPool2d(2), nn.ReLU()),
             *(nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.ReLU()),
@@ -84,31 +69,12 @@ def make_model(name: str, seed: int) -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
-def split_indices(trial: Trial, labels: np.ndarray) -> list[np.ndarray]:
-    nodes = len(trial.speeds)
-    if trial.split == "same":
-        return [np.arange(len(labels))] * nodes
-    if trial.split != "niid":
-        return partition(labels, nodes, Split.parse(trial.split), trial.seed)
-    # Party i holds class i and one other at random, and each class is shared evenly among its holders.
-    rng = np.random.RandomState(trial.seed)
-    held = [{node, (node + rng.randint(1, 10)) % 10} for node in range(nodes)]
-    parts: list[list[int]] = [[] for _ in range(nodes)]
-    for label in range(10):
-        holders = [node for node in range(nodes) if label in held[node]]
-        for node, share in zip(
-            holders, np.array_split(rng.permutation(np.flatnonzero(labels == label)), len(holders))
-        ):
-            parts[node].extend(share)
-    return [np.array(part) for part in parts]
-
-
 class Learner:
     """One node's model, optimizer and data. With None for the node, the data of all."""
 
     def __init__(self, trial: Trial, node: int | None) -> None:
-        train = load(trial.data, "train", trial.model == "niid")
-        parts = split_indices(trial, train.labels.numpy())
+        train = load(trial.data, "train")
+        parts = partition(train.labels.numpy(), len(trial.speeds), Split.parse(trial.split), trial.seed)
         index = np.unique(np.concatenate(parts)) if node is None else parts[node]
         self._classes = train.labels[np.concatenate(parts)].unique()
         self.samples = len(index)
@@ -120,8 +86,7 @@ class Learner:
         self._batches = fashion.batches(ours, min(trial.batch, self.samples), 1000 * trial.seed + (node or 0))
 
     def step(self, progress: float) -> int:
-        constant = self._trial.optimizer == "niid" or not self._trial.budget
-        factor = 1 if constant else (1 + math.cos(math.pi * progress)) / 2
+        factor = (1 + math.cos(math.pi * progress)) / 2 if self._trial.budget else 1
         self.optimizer.param_groups[0]["lr"] = self._peak * factor
         images, labels = next(self._batches)
         self.optimizer.zero_grad()
@@ -131,7 +96,7 @@ class Learner:
 
     def accuracy(self) -> float:
         """On the classes that the fleet holds: four nodes with two each hold only eight."""
-        test = load(self._trial.data, "t10k", self._trial.model == "niid")
+        test = load(self._trial.data, "t10k")
         index = torch.isin(test.labels, self._classes).nonzero().flatten()
         return fashion.accuracy(self.model, fashion.Samples(test.images[index], test.labels[index]))
 
@@ -145,5 +110,4 @@ def accuracy_of(trial: Trial, tensors: Mapping[str, np.ndarray]) -> float:
 def _optimizer(name: str, model: nn.Module) -> Any:
     if name == "adamw":
         return torch.optim.AdamW(model.parameters(), 2e-3)
-    rate, decay = (0.01, 1e-5) if name == "niid" else (0.03, 1e-4)
-    return torch.optim.SGD(model.parameters(), rate, momentum=0.9, weight_decay=decay)
+    return torch.optim.SGD(model.parameters(), 0.03, momentum=0.9, weight_decay=1e-4)

@@ -12,16 +12,18 @@ import math
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 
 import gossipfl
 from benchmarks import fashion
-from gossipfl.weights import guards, packing
-from gossipfl.weights.mixing import Mixer
+from gossipfl.adapters.mixing import MixingAdapter
+from gossipfl.node.exchange.mixes import Mixes
+from gossipfl.weights import guards
 
 BATCH = 16
 STEP_SECONDS = 0.02
@@ -71,23 +73,26 @@ def main(job: Job) -> None:
 
 @contextlib.contextmanager
 def _tampering(vice: str) -> Iterator[None]:
-    """Spoils what this node sends, and turns off the guards that would stop it from sending that."""
-    encode = Mixer.encode
+    """Spoils the weights that it sends, with its own guards off, and takes no pull."""
 
-    def spoiled(mixer: Mixer, index: int) -> bytes:
-        values = torch.from_numpy(
-            packing.Part(index * packing.PART_BLOCKS, packing.PART_BLOCKS, 0, 0).view(mixer.pull().flat)
-        )
-        if vice == "noise":
-            values += NOISE * torch.randn_like(values)
-        else:
-            values *= math.nan if vice == "nan" else 1e6
-        return encode(mixer, index)
+    def spoiling(read: Callable[..., Any]) -> Callable[..., Any]:
+        def spoiled(adapter: Any, *arguments: Any) -> Any:
+            sound = adapter.tensors()
+            factor = {"nan": math.nan, "huge": 1e6}.get(vice, 1)
+            noise = NOISE * (vice == "noise")
+            adapter.load({n: factor * a + noise * np.random.randn(*a.shape) for n, a in sound.items()})
+            found = read(adapter, *arguments)
+            adapter.load(sound)
+            return found
+
+        return spoiled
 
     with contextlib.ExitStack() as patches:
         if vice in ("nan", "huge", "noise"):
-            patches.enter_context(mock.patch.object(Mixer, "encode", spoiled))
+            reads = {name: spoiling(getattr(MixingAdapter, name)) for name in ("project", "read_into")}
+            patches.enter_context(mock.patch.multiple(MixingAdapter, **reads))
             patches.enter_context(mock.patch.object(guards, "check", lambda *_: 0.0))
+            patches.enter_context(mock.patch.object(Mixes, "_hand_over", lambda *_: None))
         yield
 
 

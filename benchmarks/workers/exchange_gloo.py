@@ -15,8 +15,8 @@ def main() -> None:
     channel = Channel()
     tensors = make_weights(RoundsJob(**channel.job))
     # The tensors are views of one buffer, as in DDP's fastest mode: one call, and nothing to copy.
-    buffer = np.concatenate(list(tensors.values()))
-    weights = dict(zip(tensors, np.split(buffer, len(tensors))))
+    buffer = np.concatenate([each.ravel() for each in tensors.values()])
+    weights = dict(zip(tensors, np.split(buffer, np.cumsum([each.size for each in tensors.values()]))))
     flat = torch.from_numpy(buffer)
     channel.pause()
     join_group(channel)

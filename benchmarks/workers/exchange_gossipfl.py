@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+import torch
+
 from benchmarks.workers.channel import Channel
 from benchmarks.workers.rounds import RoundsJob, make_weights, serve_rounds
 
@@ -14,12 +16,18 @@ SAMPLES = 60_000
 def main() -> None:
     channel = Channel()
     weights = make_weights(RoundsJob(**channel.job))
+    model = torch.nn.Module()  # on the arrays' memory
+    for name, tensor in zip(weights, map(torch.from_numpy, weights.values())):
+        if "running" in name:
+            model.register_buffer(name, tensor)
+        else:
+            model.register_parameter(name, torch.nn.Parameter(tensor))
     channel.pause()
 
     import gossipfl  # only now, so that its libraries count as its memory
 
     with gossipfl.join(
-        weights,
+        model,
         samples=SAMPLES,
         project=channel.folder,
         wait_for=len(channel.addresses),

@@ -8,26 +8,30 @@ from typing import Callable, Dict
 
 import numpy as np
 
+from benchmarks.workers import yolov8s
 from benchmarks.workers.channel import Channel
 
 Weights = Dict[str, np.ndarray]
 
-TENSORS = 200
+SAMPLED_ONE_IN = 499
 WEIGHT_SPREAD = 0.05
 NOISE_SPREAD = 0.01
 
 
 @dataclass(frozen=True)
 class RoundsJob:
-    weights: int
+    copies: int = 1  # of YOLOv8s, as one model
     codec: str = "none"  # hivemind's alone
 
 
 def make_weights(job: RoundsJob) -> Weights:
     """The same on every host, like a model built from one seed."""
     random = np.random.default_rng(0)
-    size = job.weights // TENSORS
-    return {f"layer{i}": WEIGHT_SPREAD * random.standard_normal(size, np.float32) for i in range(TENSORS)}
+    return {
+        f"{name}_{copy}": WEIGHT_SPREAD * random.standard_normal(shape, np.float32)
+        for copy in range(job.copies)
+        for name, shape in yolov8s.shapes().items()
+    }
 
 
 def serve_rounds(channel: Channel, weights: Weights, average: Callable[[], float | None]) -> None:
@@ -49,4 +53,10 @@ def serve_rounds(channel: Channel, weights: Weights, average: Callable[[], float
             stand_in_cpu = average() or 0.0
             channel.reply([time.monotonic() - start, stand_in_cpu])
         else:
-            channel.reply([float(value) for tensor in weights.values() for value in tensor[[0, -1]]])
+            channel.reply(
+                [
+                    float(value)
+                    for tensor in weights.values()
+                    for value in tensor.flat[SAMPLED_ONE_IN // 2 :: SAMPLED_ONE_IN]
+                ]
+            )

@@ -20,7 +20,8 @@ def training_lost(trainer_seconds: float, loop_seconds: float, idle_cores: float
 def time_share(ours: Member, with_other_data: Sequence[Member], skew: float, tuning: Tuning) -> float:
     speeds = [member.speed for member in with_other_data if member.state is State.TRAINING]
     haste = min(max(max(speeds) / ours.speed, 1.0), tuning.max_haste) if speeds and ours.speed else 1.0
-    return tuning.time_share + skew * (haste * tuning.skewed_time_share - tuning.time_share)
+    need = 1.0 if speeds and tuning.closing_from < ours.progress < 1 else skew
+    return tuning.time_share + need * (haste * tuning.skewed_time_share - tuning.time_share)
 
 
 class Pace:

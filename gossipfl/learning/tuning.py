@@ -25,6 +25,9 @@ class Tuning:
     # from the first of these to the second. More keeps nodes closer, and training is that much slower.
     time_share: float = 0.027
     skewed_time_share: float = 0.25
+    # From this share of the budget, any other data counts as skewed. Exchanges carry the counts of work, and
+    # stale ones make the fleet overrun its budget. Earlier costs more time.
+    closing_from: float = 0.93
     # share *= fastest peer's speed / ours, up to this, beside other data. Only the slow node's exchanges hold
     # the fast one in; they cost the slow node its own few steps.
     max_haste: float = 4.0
@@ -55,8 +58,8 @@ class Tuning:
 
     # BatchNorm
 
-    # Under skew, layers are held from this share of the budget. Earlier, training goes unnormalised for longer;
-    # later, there is less time to fit the fleet's statistics. Infinity never holds them.
+    # Under skew, layers are held from this share of the budget. Earlier, training goes unnormalised for
+    # longer; later, there is less time to fit the fleet's statistics. Infinity never holds them.
     hold_from: float = 0.6
     # ... and only once the learning rate is below this share of its peak, which is too high without them.
     hold_below_rate: float = 0.9

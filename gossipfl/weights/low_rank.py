@@ -19,7 +19,7 @@ import numpy as np
 
 from gossipfl.weights import guards, tensor_bytes
 from gossipfl.weights.layout import Layout, Role, TensorSpec
-from gossipfl.weights.pull import Gap, Pull
+from gossipfl.weights.pull import Gap, Pull, relative_gaps
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 RANK = 4
@@ -124,8 +124,9 @@ class LowRankMixer:
             following.left[name] = _next_basis(self._sign * u[:RANK], first.left[name])
             rows = _next_basis(self._sign * v, first.right[name][:RANK])
             following.right[name] = np.concatenate([rows, probe[None]])
-        gap = Gap(math.sqrt(seen), math.sqrt(seen + unseen), math.sqrt(our_norm), joined([*probed, vectors]))
-        return pull, gap, following
+        size, distance, norm = map(math.sqrt, (seen, seen + unseen, our_norm))
+        statistics = relative_gaps(ours["whole"][edge:], theirs["whole"][edge:])
+        return pull, Gap(size, distance, norm, joined([*probed, vectors]), statistics), following
 
     def _check(self, side: Tensors) -> float:
         edge = self._factoring.vector_values

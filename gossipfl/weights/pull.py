@@ -35,3 +35,8 @@ class Gap:
     distance: float  # of all of it; at low rank, an estimate
     our_norm: float
     direction: Array  # a sketch of the seen part, which exchanges of both kinds make alike
+    statistics: Array  # the gaps of the buffers, each as a part of its two values
+
+
+def relative_gaps(ours: Array, theirs: Array) -> Array:
+    return (theirs - ours) / (np.abs(ours) + np.abs(theirs) + np.float32(1e-30))

@@ -43,7 +43,10 @@ def test_any_warning_is_logged_and_leaves_a_row_that_peers_accept(texts):
 
 
 def test_the_meter_gives_the_distance_as_a_share_of_our_size_and_forgets_former_partners():
-    meter, gap = DistanceMeter(), Gap(seen=0.1, distance=0.5, our_norm=10, direction=np.zeros(1))
+    meter, gap = (
+        DistanceMeter(),
+        Gap(seen=0.1, distance=0.5, our_norm=10, direction=np.zeros(1), statistics=np.zeros(0)),
+    )
     for peer in "abcdef":
         meter.note(peer, gap)
     assert meter.partners() == dict.fromkeys("cdef", 0.05 * MILLION)

@@ -212,7 +212,7 @@ def test_only_so_many_strangers_are_reported(fleet, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@tuned(Tuning(cpu_share=10.0))
+@tuned(Tuning(time_share=10.0))
 @pytest.mark.long
 def test_thousands_of_exchanges_leave_threads_descriptors_and_objects_flat(together, pulls):
     usage = []

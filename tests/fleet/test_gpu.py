@@ -25,7 +25,7 @@ def frequent_snapshots(monkeypatch):
     monkeypatch.setattr(state, "MIN_CAPTURE_SECONDS", 0.05)
     monkeypatch.setattr(state, "CAPTURE_SHARE", 1)
     monkeypatch.setattr(rollback, "SPACING_SECONDS", 0)
-    with tuned(Tuning(cpu_share=0.3)), counting(rollback.SnapshotRing, "captured") as captures:
+    with tuned(Tuning(time_share=0.3)), counting(rollback.SnapshotRing, "captured") as captures:
         yield captures
 
 

@@ -46,10 +46,10 @@ def test_more_nodes_than_neighbours_still_agree(node):
 
 
 @pytest.mark.parametrize(("bits", "share_of_float32"), [(4, 1 / 7), (8, 1 / 3.7), (32, 1.02)])
-def test_bits_sets_the_size_of_an_exchange(node, bits, share_of_float32):
+def test_bits_sets_the_size_of_a_dense_exchange(node, bits, share_of_float32):
     options = {"wait_for": 2, "bits": bits, "log_level": "debug"}
     a, b = (
-        node(name, options, target=target, shape=(600, 1000), rate=1e-3) for target, name in enumerate("ab")
+        node(name, options, target=target, shape=(600_000,), rate=1e-3) for target, name in enumerate("ab")
     )
     sent = a.await_event("exchanged", first_contact=False)["bytes_sent"]
     assert 600_000 * bits / 8 < sent < 2_400_000 * share_of_float32

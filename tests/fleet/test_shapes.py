@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
+from benchmarks import networks
 from gossipfl.adapters.factory import adapt
 from gossipfl.node.model.enrolment import Enrolment
 from testbed.shapes import SHAPES
@@ -104,3 +105,10 @@ def test_where_the_link_cannot_keep_up_training_waits_or_the_user_is_warned(enro
         assert mailbox.steps > before + 150
 
     in_the_field(story, kind=Matrices, delay=0.1)
+
+
+@pytest.mark.slow
+def test_two_sites_behind_firewalls_mix_through_a_real_hub_without_data(lan, tmp_path):
+    found = networks.measure("hub", lan, tmp_path, seconds=6)
+    assert 0.8 < found["Least share"] <= found["Greatest share"] < 1.2
+    assert (found["False deaths"], found["Distinct results"]) == (0, 1)

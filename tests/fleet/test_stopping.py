@@ -16,7 +16,7 @@ from tests.fleet.conftest import ArrayNode
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("ss"), reason="needs iproute2")]
 
-ARRAYS = {"seed": 0, "shape": (600, 1000)}
+ARRAYS = {"seed": 0, "shape": (600_000,)}  # a vector, whose exchanges are dense
 PATIENT = {"wait_for": 2, "timeout": 1e6, "log_level": "debug"}
 # The model of array_node.py, with its first weights.
 TASK = """
@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
         return x @ self.b
 
 model = Model()
-model.w = torch.nn.Parameter(torch.tensor(np.random.default_rng(0).normal(size=(600, 1000))).float())
+model.w = torch.nn.Parameter(torch.tensor(np.random.default_rng(0).normal(size=600_000)).float())
 model.b = torch.nn.Parameter(torch.zeros(3))
 rows = torch.utils.data.TensorDataset(torch.ones(10_000, 3), torch.ones(10_000))
 train_data = torch.utils.data.DataLoader(rows, 10, num_workers=1)
@@ -42,7 +42,7 @@ def weights_have_moved(*nodes):
 
 def stop_in_mid_transfer(ours, node, how):
     """Returns the processes that it had started."""
-    peer = node("peer", {**PATIENT, "max_bandwidth": 0.1}, rate=0, **ARRAYS)  # three minutes for one model
+    peer = node("peer", {**PATIENT, "max_bandwidth": 0.1}, target=1, **ARRAYS)  # minutes for one model
     wait_until(lambda: ours.rows() or ArrayNode(ours, Path("ours")).now()["steps"], "a step")
     wait_until(lambda: weights_have_moved(ours, peer), "a transfer")
     peer.process.send_signal(signal.SIGSTOP)

@@ -64,7 +64,7 @@ def test_gaps_that_keep_their_direction_are_skew_and_chance_is_not(steady, expec
     assert (skew.level([]), skew.level([row("b")])) == (0, 1)
     direction = rng.normal(size=3000)
     for _ in range(60):
-        skew.note("b", Gap(1, 2, 10, steady * direction + rng.normal(size=3000)))
+        skew.note("b", Gap(1, 2, 10, steady * direction + rng.normal(size=3000), np.zeros(0)))
     assert skew.level([row("b")]) == expected and skew.closed == pytest.approx(0.25, abs=0.01)
 
 

@@ -52,11 +52,13 @@ def test_a_last_save_that_fails_is_logged_and_still_lets_the_rule_release_the_mo
     fleet, monkeypatch, capsys
 ):
     async def fail(_):
-        raise MemoryError("no room for the checkpoint")
+        raise MemoryError
 
     node = gossipfl.join({"w": np.ones(3)}, samples=1, no_mdns=True)
     with counting(DefaultRule, "training_ended") as releases, pytest.raises(KeyError), node:
         node.step(1)
         monkeypatch.setattr(ModelState, "save", fail)
         raise KeyError
-    assert sum(releases.values()) == 1 and "no room for the checkpoint" in capsys.readouterr().err
+    assert sum(releases.values()) == 1
+    log = capsys.readouterr().err
+    assert "Out of memory" in log and "Traceback" not in log and "internal error" not in log

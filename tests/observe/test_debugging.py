@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 import gossipfl
-from gossipfl.node.exchange import timing
+from gossipfl.node.exchange import conversation
 from gossipfl.observe.logs import make_log
+from gossipfl.protocol.link_times import LinkTimes
 from gossipfl.store.model_file import read_model
 from testbed.processes import wait_until
 
@@ -92,14 +93,15 @@ def test_debugging_turned_on_in_a_run_shows_shapes_and_stages_which_were_not_tim
 
     def join(name, value):
         model = {"w": np.full((600, 500), value, np.float32), "b": np.zeros(3, np.float32)}
+        monkeypatch.setattr(LinkTimes, "dense_due", lambda *_: False)
         options = {"node": name, "project": name, "log_format": "json", "finish_timeout": 0}
         return model, gossipfl.join(model, samples=1000, **options)
 
     (first, a), (second, b) = join("a", 0), join("b", 0)
     with pytest.raises(KeyError), a, b:
         with monkeypatch.context() as patch:
-            patch.setattr(timing, "time", None)
-            patch.setattr(timing, "messages", None)
+            patch.setattr(conversation, "time", None)
+            patch.setattr(conversation, "messages", None)
             second["w"] += 1
             wait_until(lambda: logged("mixing") or first["w"][0, 0] > 0.1, "a mix")
         assert not [event for event in events if event["level"] in ("debug", "error")]
@@ -114,7 +116,7 @@ def test_debugging_turned_on_in_a_run_shows_shapes_and_stages_which_were_not_tim
     found = ours["exchange stages"]
     for stage in ("handshake", "snapshot", "encode", "send", "receive", "decode"):
         assert found[stage]["seconds"] > 0 and found[stage]["bytes"] > 0
-    assert found["encode"]["bytes"] == found["send"]["bytes"] < found["snapshot"]["bytes"] / 4
+    assert found["encode"]["bytes"] == found["send"]["bytes"] < first["w"].nbytes / 4
     assert found["receive"]["bytes"] == found["decode"]["bytes"]
 
 

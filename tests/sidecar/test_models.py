@@ -1,7 +1,6 @@
 """A model behind the client must behave as it does in the node's own process."""
 
 import contextlib
-import copy
 import inspect
 import json
 import threading
@@ -17,11 +16,13 @@ from gossipfl.node.mailbox import TrainerAwayError
 from gossipfl.observe.logs import make_log
 from gossipfl.sidecar.listener import Listener
 from gossipfl.sidecar.remote import RemoteModel
+from gossipfl.weights import moments
 from gossipfl.weights.layout import Layout
-from gossipfl.weights.packing import Packing
+from gossipfl.weights.low_rank import Factoring
+from gossipfl.weights.pull import Pull
 from gossipfl.weights.snapshot import OptimizerState
 from testbed.processes import wait_until
-from tests.adapters.helpers import assert_mixing_averages, assert_same, pulls
+from tests.adapters.helpers import assert_mixing_averages, assert_same, low_rank_pulls, pulls
 from tests.adapters.models import convnet, each_device, holding
 from tests.sidecar.assembled import client
 
@@ -91,10 +92,9 @@ def test_a_torch_model_mixes_with_a_plain_one_in_another_process(behind_client, 
 def test_awkward_tensors_get_the_same_roles_and_values_as_in_the_nodes_process(behind_client, make):
     (remote, _), twin, other = behind_client(make(1)), adapt(make(1), None), adapt(make(2), None)
     assert (remote.specs, remote.notes) == (twin.specs, twin.notes)
-    packing, pull, _ = pulls(remote, other)
     for each in (remote, twin):
-        each.apply(packing, pull)
-        each.nudge(packing, pull.flat[: packing.weights_size], 0.5)
+        each.apply(low_rank_pulls(each, other)[0])
+        each.apply(pulls(each, other)[1])
     assert_same(remote.tensors(), twin.tensors(), 1e-6)
     remote.load(other.tensors())
     assert_same(remote.tensors(), other.tensors())
@@ -179,13 +179,35 @@ def test_a_loaded_step_count_moves_to_its_parameters_device(behind_client, setti
     )
 
 
-def test_batch_norm_is_compared_held_and_released(behind_client):
-    model, other = convnet(1), adapt(convnet(5), None)
-    (remote, _), twin = behind_client(model), adapt(copy.deepcopy(model), None)
-    packing, pull, _ = pulls(remote, other)
-    np.testing.assert_allclose(
-        remote.statistics_gaps(packing, pull), twin.statistics_gaps(packing, pull), 1e-4
-    )
+def test_products_moments_and_the_trend_work_in_the_trainers_process(behind_client):
+    def trained(seed):
+        torch.manual_seed(seed)
+        model = nn.Linear(40, 30)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.randn(8, 40)).square().sum().backward()
+        optimizer.step()
+        return model, optimizer
+
+    models = [trained(1), trained(1)]
+    (remote, _), twin, other = behind_client(*models[0]), adapt(*models[1]), adapt(*trained(2))
+    factoring, before = Factoring(Layout(remote.specs)), twin.tensors()["weight"]
+    for each, (model, _) in zip((remote, twin), models):
+        each.extrapolate(0.5)
+        each.apply(low_rank_pulls(each, other)[0])
+        sides = (moments.encode(factoring, side.second_moments(factoring)) for side in (each, other))
+        each.apply_to_moments(moments.pull_between(factoring, *sides, 0.5))
+        each.tensors()
+        model.weight.data += 1
+        each.extrapolate(0.5)
+    assert remote.has_moments and (twin.tensors()["weight"] - before).mean() == pytest.approx(1.5, abs=0.01)
+    assert_same(remote.tensors(), twin.tensors(), 1e-6)
+    assert_same(remote.view().optimizer, twin.view().optimizer, 1e-6)
+
+
+def test_batch_norm_is_held_and_released(behind_client):
+    model = convnet(1)
+    remote, _ = behind_client(model)
+    assert remote.batch_norms
     remote.hold_statistics()
     assert remote.tensors() and not model[1].training and model[0].training
     remote.release_statistics()
@@ -195,8 +217,7 @@ def test_batch_norm_is_compared_held_and_released(behind_client):
 def test_the_model_changes_only_inside_step_and_a_trainer_that_is_away_is_not_waited_for(behind_client):
     model = {"w": np.zeros(3, np.float32)}
     remote, node = behind_client(model, stepping=True)
-    packing = Packing(Layout(remote.specs))
-    remote.nudge(packing, packing.zeros() + 1, 2)
+    remote.apply(Pull(0.5, {"w": np.full(3, 2, np.float32)}))
     remote.set_read_timeout(0.2)
     with pytest.raises(TrainerAwayError):
         remote.view()
@@ -204,7 +225,7 @@ def test_the_model_changes_only_inside_step_and_a_trainer_that_is_away_is_not_wa
     wait_until(lambda: node.step(1) or model["w"].tolist() == [2] * 3, "the pull")
 
     model["w"] = np.zeros(4)
-    remote.nudge(packing, packing.zeros(), 1)
+    remote.apply(Pull(0.5, {"w": np.zeros(3, np.float32)}))
     with pytest.raises(client.UsageError, match=r'"w" had the shape \[3\]'):
         wait_until(lambda: node.step(1), "the error")
 

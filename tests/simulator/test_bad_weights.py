@@ -1,16 +1,17 @@
 """What a node with bad weights does to the others, and what it writes, in virtual time."""
 
 import asyncio
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from gossipfl.node.model import saving, state
-from gossipfl.weights import guards
+from gossipfl.weights import codec
 from gossipfl.weights.mixing import Mixer
+from gossipfl.weights.packing import Packing
 from testbed.virtual_loop import OWNER, until
 from tests.simulator.field import in_the_field
+from tests.weights.helpers import layout_of
 
 
 def test_a_divergence_that_a_snapshot_and_an_exchange_both_see_is_one_rollback():
@@ -131,11 +132,9 @@ def test_a_node_that_keeps_sending_nan_is_set_aside_without_robust_and_touches_n
     encode = Mixer.encode
 
     def spoiled(mixer, index):
-        if OWNER.get().node != "0":
-            return encode(mixer, index)
-        mixer.pull().weights["w"][:] = np.nan  # until it is encoded, that is the snapshot
-        with mock.patch.object(guards, "check", lambda *_: 0.0):
-            return encode(mixer, index)
+        sound, (part,) = encode(mixer, index), Packing(layout_of({"w": (600,)})).parts
+        blocks = np.full((part.blocks, 256), np.nan, np.float32)
+        return codec.to_bytes(codec.encode(part, blocks, blocks, 4)) if OWNER.get().node == "0" else sound
 
     async def story(field):
         field.start(*range(4))

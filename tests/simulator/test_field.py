@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from gossipfl.net.transport import DEFAULT_PORT, Endpoint
-from gossipfl.node.exchange import dialling
+from gossipfl.node.exchange import slots
 from gossipfl.node.model import state
 from gossipfl.protocol import members, messages
 from gossipfl.protocol.messages import Sync
@@ -170,7 +170,7 @@ def test_in_a_large_fleet_news_of_earlier_work_makes_no_node_a_follower():
     in_the_field(story, (members, "MAX_SMALL_ROWS", 1))
 
 
-def test_on_a_slow_link_a_caller_that_waits_its_turn_exchanges_more_often_than_one_turned_away():
+def test_on_a_far_and_lossy_link_a_node_exchanges_with_several_neighbours_at_once():
     async def story(field):
         field.costs = {"exchange_seconds": 0.004, "job_seconds": 0.02}
         field.step_seconds = 0.03
@@ -178,11 +178,10 @@ def test_on_a_slow_link_a_caller_that_waits_its_turn_exchanges_more_often_than_o
         await asyncio.sleep(40)
         return sum(len(field.times("exchanged", host)) for host in field.nodes)
 
-    waiting, turned_away = (
-        in_the_field(story, (dialling, "QUEUE_SECONDS", seconds), loss=0.1, delay=0.1)
-        for seconds in (dialling.QUEUE_SECONDS, 0)
+    at_once, in_turn = (
+        in_the_field(story, (slots, "_MAX_OPEN", most), loss=0.1, delay=0.1) for most in (4, 1)
     )
-    assert waiting > 1.25 * turned_away
+    assert at_once > 2 * in_turn
 
 
 def test_mixing_brings_in_the_peers_work_and_a_node_is_isolated_again_once_that_peer_is_gone():

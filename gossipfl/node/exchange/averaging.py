@@ -20,7 +20,7 @@ from gossipfl.weights import codec, guards, mixing, moments
 from gossipfl.weights.low_rank import Bases, Factoring, LowRankMixer
 from gossipfl.weights.mixing import Mixer, Terms
 from gossipfl.weights.packing import Packing
-from gossipfl.weights.pull import Gap, Pull
+from gossipfl.weights.pull import Gap, Pull, relative_gaps
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 T = TypeVar("T")
@@ -97,12 +97,15 @@ class Averaging:
             reference = (
                 mixing.first_reference(packing, flat, ours, theirs) if reference is None else reference
             )
+        our_buffers = flat[packing.weights_size :].copy()
         our_norm, mixer = _norm(flat[: packing.weights_size]), Mixer(packing, flat, reference, terms)
         await self._stream(talk, mixer, look.revision)
         pull, gap = mixer.pull(), None
         if share:
             distance = _norm(flat[: packing.weights_size]) / share
-            gap = Gap(distance, distance, our_norm, factoring.direction(pull.weights))
+            count = factoring.whole_values - factoring.vector_values
+            statistics = relative_gaps(our_buffers, flat[packing.weights_size :])[:count]
+            gap = Gap(distance, distance, our_norm, factoring.direction(pull.weights), statistics)
         return Averaged(pull, gap, moment_pull, look.frozen, reference)
 
     async def _look(

@@ -189,9 +189,9 @@ class Exchanges:
         unwanted |= self._suspensions > 0 and intent is Intent.MIX
         unwanted |= intent is Intent.MIX and self._out_of_turn(peer)
         unwanted |= intent is Intent.TAKE and self._transfers.postpones_taking(peer)
-        return not (self.closed or unwanted) and self._slots.admit(
-            peer.id, intent, self._mailbox.step_seconds
-        )
+        large = intent is Intent.MIX and self._mixes.takes_room(self._fleet.me, peer)
+        admitted = self._slots.admit(peer.id, intent, self._mailbox.step_seconds, large=large)
+        return admitted and not (self.closed or unwanted)
 
     def _out_of_turn(self, peer: Member) -> bool:
         """The last partner is free just when we are, so pairs would lock in and mix with no other."""
@@ -202,9 +202,8 @@ class Exchanges:
         return any(not (self._partners.failing(each) or self._slots.get(each)) for each in others)
 
     def _prune_shared(self) -> None:
-        roster = self._fleet.roster()
-        if not self._slots.all():  # or a handshake may have named what is dropped
-            self._mixes.keep_only(roster.live_ids, {member.id for member in roster.neighbours()})
+        roster, in_use = self._fleet.roster(), {slot.peer for slot in self._slots.all()}
+        self._mixes.keep_only(roster.live_ids, {member.id for member in roster.neighbours()}, in_use)
 
     def _rest(self, now: float) -> float:
         """Exchanges are rate-limited only while the node trains."""
@@ -243,7 +242,8 @@ class Exchanges:
         only_link = not me.mixes or len(self._fleet.roster().mixing) < 2
         max_share = slots.max_share(peer.id, share, only_link=only_link)
         terms = self._mixes.terms(me, peer, slots.times(peer.id), runtime.now(), dialling=dialling)
-        slot = Slot(peer.id, channel, runtime.now(), runtime.cpu_seconds(), intent, max_share)
+        large = self._mixes.takes_room(me, peer)
+        slot = Slot(peer.id, channel, runtime.now(), runtime.cpu_seconds(), intent, max_share, large)
         return slot, replace(terms, max_share=max_share)
 
     async def _dial(self, peer: Member) -> None:
@@ -336,6 +336,7 @@ class Exchanges:
                 _NO_REFERENCE_REST if mixed.first_contact and self._last_first_contact == slot.peer else 1
             )
             self._defer(slot.peer, factor * max(FOLLOW_SECONDS, 4 * self._pace.interval))
+        self._prune_shared()
         self._last_first_contact = slot.peer if mixed.first_contact else ""
         runtime.log.debug(
             "exchanged",

@@ -90,7 +90,7 @@ class Mixes:
             me.relays and any(m.state is State.TRAINING for m in mixing)
         )
         return MixTerms(
-            dense=affordable or not training or self._byte_ratio <= 1 or not self._of_trained.matrices,
+            dense=affordable or not training or self._always_dense,
             factoring=self._of_trained.id,
             bases=self._bases.get(peer.id, ("",))[0],
             reference=self._references.get(peer.id, ("",))[0],
@@ -98,13 +98,26 @@ class Mixes:
             round_trip=times.round_trip if times.round_trip < math.inf else 0,
         )
 
-    def keep_only(self, live: Collection[str], neighbours: Collection[str]) -> None:
+    def takes_room(self, me: Member, peer: Member) -> bool:
+        """Whether a mix would be dense with a large model, and so need two copies of it."""
+        training = all(each.state is State.TRAINING or each.relays for each in (me, peer))
+        return not self._small and (self._always_dense or not training)
+
+    def keep_only(self, live: Collection[str], neighbours: Collection[str], in_use: Collection[str]) -> None:
         """A reference is a copy of the model. A large model keeps only the last, unless it is all dense."""
-        self._bases = dict([each for each in self._bases.items() if each[0] in live][-_MAX_BASES:])
-        places = MAX_NEIGHBOURS + 1 if self._small or self._byte_ratio <= 1 else 1
-        held = [each for each in self._references.items() if each[0] in live]
-        kept = dict(sorted(held, key=lambda each: places > 1 and each[0] in neighbours)[-places:])
-        self._references = {peer: entry for peer, entry in held if peer in kept}
+        places = MAX_NEIGHBOURS + 1 if self._small else MAX_NEIGHBOURS - 1 if self._always_dense else 1
+        latest = [peer for peer in self._references if peer in live]
+        latest.sort(key=lambda peer: places > 1 and peer in neighbours)
+        for held, kept in (
+            (self._references, latest[-places:]),
+            (self._bases, list(self._bases)[-_MAX_BASES:]),
+        ):
+            for peer in held.keys() - {*in_use, *(peer for peer in kept if peer in live)}:
+                del held[peer]
+
+    @property
+    def _always_dense(self) -> bool:
+        return self._byte_ratio <= 1 or not self._of_trained.matrices
 
     def drop_references(self) -> None:
         self._references = {}
@@ -124,7 +137,7 @@ class Mixes:
         outcome: Averaged[Any]
         if offer.dense or answer.dense:
             reference = _take_common(self._references, peer, offer.reference, answer.reference)
-            if reference is None and not self._small and self._byte_ratio > 1:
+            if reference is None and not (self._small or self._always_dense):
                 self.drop_references()
             mixed = Mixed(
                 True,

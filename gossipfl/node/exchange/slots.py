@@ -27,6 +27,7 @@ class Slot:
     cpu_before: float
     intent: Intent  # as planned, until the handshake is over
     max_share: float
+    large: bool  # as a mix, it needs so much memory that there is room for only one
     agreed: bool = False
 
     def agree(self, intent: Intent) -> None:
@@ -57,13 +58,15 @@ class Slots:
     def keep_only(self, peers: frozenset[str]) -> None:
         self._times = {peer: times for peer, times in self._times.items() if peer in peers}
 
-    def admit(self, peer: str, intent: Intent, step_seconds: float) -> bool:
+    def admit(self, peer: str, intent: Intent, step_seconds: float, *, large: bool) -> bool:
         """Our own unanswered call to that peer does not count."""
         others = [slot for slot in self._open.values() if slot.peer != peer]
         if len(others) >= _MAX_OPEN or any(slot.intent is Intent.TAKE for slot in others):
             return False
         if intent is Intent.TAKE:  # it ends the mixes, and waits for no slow peer to be given a model
             return True
+        if large and any(slot.large and slot.intent is Intent.MIX for slot in others):
+            return False
         if intent is Intent.MIX and self._room(peer) < _LEAST_ROOM:
             return False
         times, now = self.times(peer), self._clock()
