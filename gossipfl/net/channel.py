@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
 from typing import Any, Collection, Iterator
 
 import aiohttp
@@ -92,19 +93,19 @@ class SocketChannel:
         size = int.from_bytes(first[:_LENGTH_BYTES], "big")
         if size > limit:
             raise PeerError(f"it announced {size:,} bytes where the limit is {limit:,}")
-        pieces = [memoryview(first)[_LENGTH_BYTES:]]
-        received = len(pieces[0])
+        message, pieces = io.BytesIO(), 1  # it grows in place, so a model is never held twice
+        message.write(memoryview(first)[_LENGTH_BYTES:])
         # Weights have limits of their own, and come from one peer at a time.
         control = limit == MAX_MESSAGE_BYTES and size > _PIECE_BYTES
         with self._meter.reserve_buffer(size if control else 0):
-            while received < size:
-                if len(pieces) > size // limits.MIN_PIECE_BYTES + 1:
-                    raise PeerError(f"it sent {size:,} bytes in over {len(pieces):,} pieces")
-                pieces.append(memoryview(await self._receive_piece(self._timeout)))
-                received += len(pieces[-1])
-        if received != size:
+            while message.tell() < size:
+                if pieces > size // limits.MIN_PIECE_BYTES + 1:
+                    raise PeerError(f"it sent {size:,} bytes in over {pieces:,} pieces")
+                message.write(await self._receive_piece(self._timeout))
+                pieces += 1
+        if message.tell() != size:
             raise PeerError("it sent more than it announced")
-        return b"".join(pieces)
+        return message.getvalue()
 
     def abort(self, reason: str) -> None:
         self.failure = self.failure or reason

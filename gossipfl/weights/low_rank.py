@@ -23,7 +23,8 @@ from gossipfl.weights.pull import Gap, Pull, relative_gaps
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 RANK = 4
-_LEVELS = 32767  # products travel as 16-bit integers, with one scale for each
+BITS = 12  # of each value of a product, which has one scale
+_LEVELS = 2 ** (BITS - 1) - 1
 # This much of the first, random bases is mixed into each new one. So it has full rank whatever the gap is,
 # and no direction is shut out for good.
 _RANDOM_PART = 1e-3
@@ -64,7 +65,9 @@ class Factoring:
         self.sizes = np.array([math.prod(shape) for shape in self.shapes], np.int64)
         self.vector_values = sum(spec.size for spec in self.vectors)
         self.whole_values = self.vector_values + sum(spec.size for spec in self.buffers)
-        self.bytes = 2 * int(self.sizes.sum()) + 4 * (len(self.sizes) + self.whole_values) + _HEADER_BYTES
+        self.bytes = (
+            BITS * int(self.sizes.sum()) // 8 + 4 * (len(self.sizes) + self.whole_values) + _HEADER_BYTES
+        )
         self.first_bases = _random_bases(self.matrices)
 
     def direction(self, gap: Tensors) -> Array:
@@ -88,7 +91,7 @@ class LowRankMixer:
         }
         self._our_peak = self._check(self._ours)
         steps = np.repeat(np.maximum(self._ours["scales"], 1e-30) / _LEVELS, factoring.sizes)
-        self._ours["products"] = np.rint(products / steps).astype(np.int16)
+        self._ours["products"] = _packed(np.rint(products / steps).astype(np.int16))
 
     def encode(self) -> bytes:
         return tensor_bytes.dump(self._ours)
@@ -137,7 +140,8 @@ class LowRankMixer:
         )
 
     def _decoded(self, side: Tensors) -> Array:
-        return side["products"] * np.repeat(side["scales"] / np.float32(_LEVELS), self._factoring.sizes)
+        steps = np.repeat(side["scales"] / np.float32(_LEVELS), self._factoring.sizes)
+        return _unpacked(side["products"])[: steps.size] * steps
 
     def _blocks(self, flat: Array) -> list[Array]:
         pieces = np.split(flat, np.cumsum(self._factoring.sizes))
@@ -156,6 +160,17 @@ def split(flat: Array, specs: Sequence[TensorSpec]) -> Tensors:
         end = start + spec.size
         views[spec.name], start = flat[start:end].reshape(spec.shape), end
     return views
+
+
+def _packed(codes: Array) -> Array:
+    """Each two codes as three bytes: the high byte of either, and then both low halves."""
+    a, b = np.resize(codes, (2, (codes.size + 1) // 2))
+    return np.stack([a >> 4, b >> 4, (a & 15) << 4 | b & 15]).astype(np.uint8)
+
+
+def _unpacked(packed: Array) -> Array:
+    low = packed[2].astype(np.int16)
+    return (packed[:2].view(np.int8).astype(np.int16) << 4 | np.stack([low >> 4, low & 15])).reshape(-1)
 
 
 def _sides(spec: TensorSpec) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from typing import Callable, Mapping
 
@@ -309,6 +310,8 @@ class Exchanges:
             slot.channel.abort("we take another model")
         await self._slots.until_closed(others)
         self._mixes.drop_references()
+        if any(slot.large for slot in others):
+            gc.collect()  # the traceback of a broken exchange holds its copies of the model
 
     def _mixed(self, slot: Slot, talk: Conversation, mixed: Mixed, began: float, bytes_sent: int) -> None:
         """Charges a finished mix to the pace."""

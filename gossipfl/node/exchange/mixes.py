@@ -23,7 +23,7 @@ from gossipfl.protocol.messages import MixTerms
 from gossipfl.protocol.neighbours import MAX_NEIGHBOURS
 from gossipfl.protocol.records import Member, State
 from gossipfl.weights.layout import Layout
-from gossipfl.weights.low_rank import Bases, Factoring
+from gossipfl.weights.low_rank import BITS, Bases, Factoring
 from gossipfl.weights.mixing import FIRST_CONTACT_BITS, Terms
 from gossipfl.weights.packing import BLOCK, Packing
 from gossipfl.weights.tensor_bytes import Array
@@ -151,7 +151,7 @@ class Mixes:
         else:
             bases = _take_common(self._bases, peer, offer.bases, answer.bases)
             bases = bases if bases and bases.left.keys() == factoring.matrices.keys() else None
-            mixed = Mixed(False, bases is None, 16)
+            mixed = Mixed(False, bases is None, BITS)
             self._describe(talk, mixed)
             outcome = await self._averaging.low_rank(talk, factoring, bases or factoring.first_bases, share)
             self._bases[peer] = (talk.offer.exchange, outcome.shared)
