@@ -85,8 +85,8 @@ class Rule(ABC):
         """After how many exchanges Adam's second moments are due again."""
         return math.inf
 
-    def note_gap(self, peer: str, gap: Gap) -> None:
-        self._skew.note(peer, gap)
+    def note_gap(self, peer: str, gap: Gap, steps: int) -> None:
+        self._skew.note(peer, gap, steps)
 
     def skew(self, ours: Member, mixing: Members) -> float:
         return self._skew.level(with_other_data(ours, mixing))

@@ -11,13 +11,15 @@ class Tuning:
 
     # Skew
 
-    # mean += skew_smoothing * (the gap's direction - mean), for each peer with other data. Higher notices a
-    # change sooner, and takes more chance for skew.
+    # The gap's direction is sampled this many steps apart, or an optimizer's momentum would pass for skew.
+    skew_steps: int = 30
+    # Each sample takes this part of the earlier ones' weight. Higher notices a change sooner, and takes more
+    # chance for skew.
     skew_smoothing: float = 0.1
-    # skew = (|mean|^2 - even_up_to) / (skewed_from - even_up_to), within 0 and 1. Lower treats more fleets as
-    # skewed, which costs them time and no accuracy.
+    # skew = (the samples' mean cosine - even_up_to) / (skewed_from - even_up_to), within 0 and 1. Lower
+    # treats more fleets as skewed, which costs them time and no accuracy.
     even_up_to: float = 0.07
-    skewed_from: float = 0.13
+    skewed_from: float = 0.15
 
     # Pace
 

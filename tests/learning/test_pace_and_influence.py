@@ -62,9 +62,10 @@ def test_the_share_of_time_rises_with_the_skew_and_beside_a_faster_node(skew, th
 def test_gaps_that_keep_their_direction_are_skew_and_chance_is_not(steady, expected):
     rng, skew = np.random.default_rng(0), Skew(Tuning())
     assert (skew.level([]), skew.level([row("b")])) == (0, 1)
-    direction = rng.normal(size=3000)
-    for _ in range(60):
-        skew.note("b", Gap(1, 2, 10, steady * direction + rng.normal(size=3000), np.zeros(0)))
+    direction, momentum = rng.normal(size=(2, 3000))
+    for step in range(600):
+        momentum = 0.9 * momentum + 0.44 * rng.normal(size=3000)
+        skew.note("b", Gap(1, 2, 10, steady * direction + momentum, np.zeros(0)), step)
     assert skew.level([row("b")]) == expected and skew.closed == pytest.approx(0.25, abs=0.01)
 
 

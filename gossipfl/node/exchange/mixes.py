@@ -178,7 +178,7 @@ class Mixes:
             outcome.pull, gap, theirs, dense=mixed.dense, first_contact=mixed.first_contact
         )
         if gap:
-            rule.note_gap(theirs.id, gap)
+            rule.note_gap(theirs.id, gap, mailbox.steps)
             plan = rule.plan(me, self._fleet.roster().mixing, mailbox.step_gain)
             mix = FinishedMix(pull, plan, outcome.moments, me.progress, theirs.holding)
 
