@@ -11,6 +11,7 @@ _DENSE_SHARE = 0.1  # of a link's time, for dense exchanges that take longer tha
 _STALE_STEPS = 12  # a pull that comes later than this harms more than a dense one helps
 _SLOWER = 4  # times, for an open exchange not to be waited for
 _PATIENCE_SECONDS = 0.1
+_SLOW_SECONDS = 0.02  # for a low-rank transfer
 _FAR_SECONDS = 0.03  # a round trip from which the wait, and not the link's rate, sets the pace
 
 
@@ -44,6 +45,11 @@ class LinkTimes:
             return True
         seconds = self.dense or self.low_rank + byte_ratio * max(self.transfer - self.round_trip, 0)
         return seconds <= min(_DENSE_SHARE * (now - self.dense_at), _STALE_STEPS * step_seconds)
+
+    @property
+    def at_once(self) -> int:
+        """Two exchanges keep a slow uplink busy. On a fast one, the second only makes both pulls stale."""
+        return 2 if _SLOW_SECONDS < self.transfer < math.inf else 1
 
     def may_overlap(self, other_seconds: float, step_seconds: float) -> bool:
         """Whether another link's exchange is no rival for our uplink, as it is far slower or only waits."""

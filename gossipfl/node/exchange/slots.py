@@ -12,7 +12,6 @@ from gossipfl.protocol.handshake import Intent
 from gossipfl.protocol.link_times import LinkTimes
 
 _MAX_OPEN = 4
-_MAX_RIVALS = 2  # keep a slow uplink busy. With more, every pull comes late.
 _ROOM_PART = 0.75  # of how far a node may still move, for one exchange of several
 _LEAST_ROOM = 0.05
 
@@ -71,7 +70,7 @@ class Slots:
             return False
         times, now = self.times(peer), self._clock()
         seconds = (max(now - slot.since, self.times(slot.peer).last) for slot in others)
-        return sum(not times.may_overlap(each, step_seconds) for each in seconds) < _MAX_RIVALS
+        return sum(not times.may_overlap(each, step_seconds) for each in seconds) < times.at_once
 
     def max_share(self, peer: str, share: float, *, only_link: bool) -> float:
         """For an exchange that is expected to move us by `share`. It leaves room for the next."""
