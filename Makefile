@@ -9,7 +9,7 @@ PYTEST := hypothesis pytest pytest-timeout pytest-xdist pyyaml
 find_python = $(firstword $(wildcard $(HOME)/.pyenv/versions/$(1).*/bin/python) python$(1))
 PYTHON38 ?= $(call find_python,3.8)
 
-.PHONY: demo test test-long test-gpu test-arm test-floors test-yolo test-wheels mixed-fleet simulate lint
+.PHONY: demo test test-long test-gpu test-arm test-floors test-yolo test-wheels mixed-fleet fault-schedules lint
 
 demo: $(VENV)/.run
 	$(BIN)/gossipfl demo
@@ -70,7 +70,7 @@ mixed-fleet: $(VENV)/.run
 	$(BIN)/python -m tests.sidecar.mixed_fleet .venv-36/bin/python .venv-38/bin/python
 
 # KIND=round or KIND=months plays only that kind. SEED=123 replays that one schedule, with the nodes' logs.
-simulate: $(VENV)/.run
+fault-schedules: $(VENV)/.run
 	for kind in $(or $(KIND),round months); do \
 		$(BIN)/python -m testbed.simulator $$kind $(if $(SEED),--seed $(SEED),--schedules 10000) || exit; done
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gossipfl.errors import GossipError, UsageError
 
 if TYPE_CHECKING:
-    from gossipfl.api.join import Node, join
+    from gossipfl.api.join import Node, join, lightning_callback, transformers_callback
     from gossipfl.api.verify import verify_model_sync
     from gossipfl.observe.crashes import enable_crash_dumps
     from gossipfl.observe.logs import set_log_level
@@ -21,7 +21,9 @@ __all__ = [
     "UsageError",
     "enable_crash_dumps",
     "join",
+    "lightning_callback",
     "set_log_level",
+    "transformers_callback",
     "verify_model_sync",
 ]
 
@@ -31,6 +33,8 @@ _HOMES = {
     "Node": "api.join",
     "enable_crash_dumps": "observe.crashes",
     "join": "api.join",
+    "lightning_callback": "api.join",
+    "transformers_callback": "api.join",
     "set_log_level": "observe.logs",
     "verify_model_sync": "api.verify",
 }

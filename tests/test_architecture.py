@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = """
     cli
     demo
+    simulation
     tasks
     data
     doctor sidecar
@@ -83,7 +84,7 @@ def test_no_modules_import_each_other_in_a_circle():
             ("protocol", "weights", "learning"),
             {"asyncio", "aiohttp", "socket", "zeroconf", "time", "threading"},
         ),
-        (LEVELS.keys() - {"tasks", "demo", "adapters", "doctor"}, {"torch"}),
+        (LEVELS.keys() - {"tasks", "simulation", "adapters", "doctor"}, {"torch"}),
         (LEVELS.keys(), {"testbed", "tests", "benchmarks"}),
     ],
 )

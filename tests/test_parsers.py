@@ -14,7 +14,7 @@ from gossipfl.protocol.records import MAX_COUNT, Lineage
 from gossipfl.store.checkpoints import Checkpoint, Totals, checkpoint_pieces, parse_checkpoint
 from gossipfl.store.model_file import ModelFile, dump_model, parse_model
 from gossipfl.weights import codec, tensor_bytes
-from gossipfl.weights.snapshot import OptimizerState, Snapshot
+from gossipfl.weights.snapshot import OutlinedState, Snapshot
 from tests.fuzz import PART, TARGETS, framed
 from tests.protocol.helpers import finished, places, trained
 from tests.store.helpers import contents, plain
@@ -48,7 +48,7 @@ def test_model_files_and_checkpoints_come_back_equal(held, classes, text, count)
         ),
         finished(trained(Provenance(Lineage(round=count)), f=count), "ab"),
         Totals(count, count, count, count / 7),
-        Snapshot(held, OptimizerState(text, held)),
+        Snapshot(held, OutlinedState(text, held)),
     )
     assert contents(parse_checkpoint(b"".join(checkpoint_pieces(saved)))) == contents(saved)
 

@@ -6,11 +6,12 @@ from typing import Mapping
 
 from gossipfl.adapters.local import LocalAdapter
 from gossipfl.adapters.portable.arrays import ArraysModel
+from gossipfl.adapters.portable.sharing import SHARE_ALL, Sharing, divide_arrays
 from gossipfl.weights.tensor_bytes import Array
 
 
 class ArraysAdapter(LocalAdapter[ArraysModel]):
     """An `Adapter` that needs no torch."""
 
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
-        super().__init__(ArraysModel(arrays))
+    def __init__(self, arrays: Mapping[str, Array], sharing: Sharing = SHARE_ALL) -> None:
+        super().__init__(*divide_arrays(arrays, sharing))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Mapping, Protocol, Sequence
 
 from gossipfl.learning.rule import Model
 from gossipfl.weights.layout import TensorSpec, listing
 from gossipfl.weights.low_rank import Bases, Factoring, Projection
 from gossipfl.weights.packing import Packing
-from gossipfl.weights.snapshot import Copier, LiveView, OptimizerState
+from gossipfl.weights.snapshot import Copier, LiveView, OutlinedState
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 
@@ -16,6 +17,7 @@ class Adapter(Model, Protocol):
     """A live model as named tensors, whatever its framework and whichever process holds it."""
 
     specs: tuple[TensorSpec, ...]  # sorted by name
+    base_hashes: tuple[tuple[str, str], ...]  # of the frozen tensors that are left out, by name
     notes: list[str]  # what cannot be shared or saved, for the user
     on_cpu: bool  # a torch model that has no tensor on a GPU when it joins
     has_moments: bool  # its optimizer is Adam, or one like it
@@ -47,11 +49,20 @@ class Adapter(Model, Protocol):
     def load(self, tensors: Mapping[str, Array]) -> None:
         """Overwrites every tensor in place, keeping its type and device."""
 
-    def optimizer_state(self) -> OptimizerState:
+    def optimizer_state(self) -> OutlinedState:
         """A copy of the optimizer's state."""
 
-    def load_optimizer(self, state: OptimizerState) -> None:
+    def load_optimizer(self, state: OutlinedState) -> None:
         """Raises ValueError if the state belongs to another kind of optimizer."""
+
+    def local_state(self) -> OutlinedState:
+        """A copy of the private tensors, and of the objects of `state=`."""
+
+    def load_local(self, state: OutlinedState) -> None:
+        """Raises UsageError if it does not fit."""
+
+    def write_peft_folder(self, folder: Path) -> None:
+        """Of the live model, if that is a peft model."""
 
 
 def skipped_notes(skipped: Sequence[str]) -> list[str]:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Mapping
 
 from gossipfl.adapters.base import skipped_notes
 from gossipfl.adapters.mixing import M, MixingAdapter
+from gossipfl.adapters.portable.sharing import Unshared
 from gossipfl.errors import UsageError
 from gossipfl.weights.layout import Role, TensorSpec
-from gossipfl.weights.snapshot import Copier, LiveView, OptimizerState, copied
+from gossipfl.weights.snapshot import Copier, LiveView, OutlinedState, copied
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 
 class LocalAdapter(MixingAdapter[M]):
     """Puts a portable `Model` in the node's terms."""
 
-    def __init__(self, model: M) -> None:
+    def __init__(self, model: M, unshared: Unshared) -> None:
         super().__init__(model)
+        self._unshared = unshared
+        self.base_hashes = tuple(unshared.base_hashes)
         self.specs = tuple(
             TensorSpec(name, shape, Role(model.roles[name])) for name, shape in model.shapes.items()
         )
@@ -27,17 +31,27 @@ class LocalAdapter(MixingAdapter[M]):
         return copied(self._model.arrays())
 
     def view(self) -> LiveView:
-        return LiveView(self._model.arrays(), *self._model.optimizer_view())
+        return LiveView(self._model.arrays(), *self._model.optimizer_view(), *self._unshared.local_view())
 
     def gpu_copier(self) -> Copier:
         raise UsageError("--snapshots-on gpu needs a model that is on a GPU. Choose ram or disk.")
 
     def load(self, tensors: Mapping[str, Array]) -> None:
-        self._model.load(tensors)
+        self._unshared.load_shared(self._model, tensors)
 
-    def optimizer_state(self) -> OptimizerState:
+    def optimizer_state(self) -> OutlinedState:
         outline, arrays = self._model.optimizer_view()
-        return OptimizerState(outline, copied(arrays))
+        return OutlinedState(outline, copied(arrays))
 
-    def load_optimizer(self, state: OptimizerState) -> None:
+    def load_optimizer(self, state: OutlinedState) -> None:
         self._model.load_optimizer(state.outline, state.tensors)
+
+    def local_state(self) -> OutlinedState:
+        outline, arrays = self._unshared.local_view()
+        return OutlinedState(outline, copied(arrays))
+
+    def load_local(self, state: OutlinedState) -> None:
+        self._unshared.load_local(state.outline, state.tensors)
+
+    def write_peft_folder(self, folder: Path) -> None:
+        self._unshared.write_peft_folder(str(folder))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from gossipfl.adapters.local import LocalAdapter
+from gossipfl.adapters.portable.sharing import SHARE_ALL, Sharing, divide_torch
 from gossipfl.adapters.portable.torch_arrays import (
     BUCKET_VALUES,
     ArrayViews,
@@ -24,11 +25,11 @@ from gossipfl.weights.tensor_bytes import Array
 class TorchAdapter(LocalAdapter[TorchModel]):
     """An `Adapter` that checks and keeps snapshots on the module's own device."""
 
-    def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
-        super().__init__(TorchModel(model, optimizer))
+    def __init__(self, model: torch.nn.Module, optimizer: Any, sharing: Sharing = SHARE_ALL) -> None:
+        super().__init__(*divide_torch(model, optimizer, sharing))
 
     def view(self) -> LiveView:
-        return TorchView(self._model.arrays(), *self._model.optimizer_view())
+        return TorchView(self._model.arrays(), *self._model.optimizer_view(), *self._unshared.local_view())
 
     def gpu_copier(self) -> Copier:
         gpus = [tensor.device for tensor in self._model.live().values() if tensor.device.type != "cpu"]

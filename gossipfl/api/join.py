@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 from types import TracebackType
-from typing import Any, Callable, Iterable, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from gossipfl.adapters.base import Adapter
 from gossipfl.adapters.factory import adapt
@@ -16,7 +17,11 @@ from gossipfl.adapters.portable.arguments import (
     round_arguments,
     sample_count,
 )
+from gossipfl.adapters.portable.batches import until_done
+from gossipfl.adapters.portable.lightning_trainer import make_lightning_callback
 from gossipfl.adapters.portable.metrics import MetricBuffer
+from gossipfl.adapters.portable.sharing import Sharing
+from gossipfl.adapters.portable.transformers_trainer import make_transformers_callback
 from gossipfl.adapters.portable.user_scores import Scorer, scorer_of
 from gossipfl.api.session import Session
 from gossipfl.errors import GossipError, UsageError
@@ -38,6 +43,9 @@ def join(
     pretrained: bool = False,
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
     max_lead: int | None = None,
+    share: str = "all",
+    private: Iterable[str] = (),
+    state: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Node:
     """Trains `model` together with every node that holds the same key and name. Use it in a `with` block:
@@ -62,20 +70,38 @@ def join(
         evaluate: Takes the model and returns a dict of numbers, which score each version. `samples` in it is
             the count of held-out samples. With `watch=True`, a worse version is held back.
         max_lead: `step()` waits rather than take more steps than this without an exchange.
+        share: "trainable" leaves frozen parameters out: they are never copied, sent or saved.
+        private: Patterns of tensors that are saved here and never sent, such as ["head.*"].
+        state: More objects to save and resume, each with a `state_dict`: {"ema": ema}.
         options: Node options, such as `name`, `key`, `peer`, `wait_for`, `fresh` and `config`.
     """
     check_keywords(options)
     score = None if evaluate is None else scorer_of(evaluate, model)
     enrolment = enrolment_of(
-        adapt(model, optimizer), samples, classes, data_id, epochs, pretrained, score, max_lead
+        adapt(model, optimizer, Sharing(share, private, state)),
+        samples,
+        classes,
+        data_id,
+        epochs,
+        pretrained,
+        score,
+        max_lead,
     )
-    return Node(enrolment, resolving.resolve(NodeOptions, options))
+    return Node(enrolment, resolving.resolve(NodeOptions, options), optimizer)
+
+
+def transformers_callback(**arguments: Any) -> Any:
+    """For Hugging Face's `Trainer(..., callbacks=[...])`. It takes the keyword arguments of `join`."""
+    return make_transformers_callback(join, arguments)
+
+
+def lightning_callback(**arguments: Any) -> Any:
+    """For Lightning's `Trainer(callbacks=[...])`. It takes the keyword arguments of `join`."""
+    return make_lightning_callback(join, arguments)
 
 
 def check_keywords(options: Iterable[str]) -> None:
-    resolving.check_keywords(
-        "join", options, ["samples", "classes", "data_id", "epochs", "pretrained", "evaluate", "max_lead"]
-    )
+    resolving.check_keywords("join", options, inspect.getfullargspec(join).kwonlyargs)
 
 
 def enrolment_of(
@@ -104,8 +130,8 @@ def enrolment_of(
 class Node:
     """This process's place in a fleet. Made by `join`; it runs inside its `with` block."""
 
-    def __init__(self, enrolment: Enrolment, options: NodeOptions) -> None:
-        self._enrolment = enrolment
+    def __init__(self, enrolment: Enrolment, options: NodeOptions, optimizer: Any = None) -> None:
+        self._enrolment, self._optimizer = enrolment, optimizer
         self._options = options
         self._session: Session | None = None
         self._running = self._between_rounds = False
@@ -148,8 +174,18 @@ class Node:
         if self._figures.due:
             self._show_figures()
 
+    def batches(self, loader: Iterable[Any], *, schedule: bool = True) -> Iterator[Any]:
+        """Goes through `loader` again and again until the fleet's budget is spent, and calls `step` for you.
+
+        With `schedule`, the optimizer's rate warms up and then falls with the fleet's progress.
+        """
+        self._with_budget("batches()")
+        return until_done(
+            self, loader, self._optimizer if schedule else None, lambda: self._started().samples_trained
+        )
+
     def record(self, **figures: Any) -> None:
-        """Shows figures such as `loss` and `accuracy` to the fleet, and in metrics.csv. It suits every step.
+        """Shows figures of any name, such as `loss`, to the fleet, and in metrics.csv. It suits every step.
 
         Every two seconds, the mean of `loss` and the latest of each other figure are passed on.
         """

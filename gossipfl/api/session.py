@@ -30,6 +30,7 @@ from gossipfl.node.reports.outcome import Outcome
 from gossipfl.node.run import Run
 from gossipfl.node.runtime import Runtime
 from gossipfl.node.sockets import Sockets
+from gossipfl.observe.event_file import require_tensorboard
 from gossipfl.observe.logs import Log
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.options.resolving import fleet_key
@@ -65,6 +66,8 @@ class Session:
     def __init__(self, options: NodeOptions, log: Log, mailbox: Mailbox | None = None) -> None:
         """Checks the options and locks the state folder. Nothing is sent yet."""
         check_interfaces(options.interface)
+        if options.tensorboard:
+            require_tensorboard()
         self.options = options
         self.log = log
         self.on_cpu: Diagnosis | None = None  # why, if this is a Jetson whose GPU lies idle
@@ -144,11 +147,12 @@ class Session:
         do, or until Ctrl-C. With `standby` it stays, and trains again, whatever it was enrolled as.
         Staying ends with `Next.ENROL` once `timeout` seconds have passed since the call.
         """
-        self._standby, left = standby, _countdown(timeout)
+        self._standby, left, adapter = standby, _countdown(timeout), self._enrolment.adapter
         try:
             while (turn := self._wait(self._run.next_turn(standby=standby, timeout=left()))) is Action.REPORT:
                 outcome = self._wait(self._run.report())
                 if outcome and self._announcer.is_news(outcome):
+                    adapter.write_peft_folder(self.folder.peft)
                     if on_outcome:
                         on_outcome(outcome)
                     self._announcer.announce(outcome)

@@ -20,7 +20,7 @@ from gossipfl.errors import GossipError, UsageError
 from gossipfl.observe.crashes import tracing_fatal_signals
 from gossipfl.observe.logs import make_log
 from gossipfl.options.definitions import NodeOptions, TaskOptions
-from gossipfl.options.resolving import fleet_key
+from gossipfl.options.resolving import definitions, fleet_key
 from gossipfl.store import keys
 from gossipfl.weights.layout import listing
 
@@ -79,6 +79,32 @@ def run(task_file: Path | None, **parsed: Any) -> None:
             if (cause := error.__cause__) and node.log_level == "debug":
                 traceback.print_exception(type(cause), cause, cause.__traceback__)
             raise
+
+
+@cli.command()
+@click.argument("task_file", metavar="[TASK.py]", required=False, type=Path)
+@click.option("--nodes", type=click.IntRange(2, 64), default=4, show_default=True, help="In the fleet.")
+@json_flag
+@flags(TaskOptions, only=[name for name in definitions(TaskOptions) if name not in ("shard", "personalise")])
+@node_flags(only=["project", "max_bandwidth", "bits", "robust", "local_batch_norm"])
+def simulate(task_file: Path | None, nodes: int, as_json: bool, **parsed: Any) -> None:
+    """Try a task on this machine: a fleet, each node alone, and pooled data.
+
+    \b
+    gossipfl simulate --data ./images --nodes 4 --split classes:2
+    gossipfl simulate task.py --split dirichlet:0.3 --max-bandwidth 5 --json
+    """
+    node, task = resolve(NodeOptions, parsed), resolve(TaskOptions, parsed)
+    from gossipfl.cli.simulation_view import show_simulation
+    from gossipfl.data.split import Split
+
+    Split.parse(task.split or "iid")
+    if not (task_file or task.data):
+        raise UsageError("There is nothing to train on. Pass --data PATH, or a task file.")
+    options = {name: getattr(node, name) for name in ("bits", "robust", "local_batch_norm")}
+    rate = node.max_bandwidth and f"{node.max_bandwidth / 1000:f}kB/s"
+    plot = node.project / "simulation.svg"
+    show_simulation(nodes, task, task_file, plot, as_json=as_json, max_bandwidth=rate, **options)
 
 
 @cli.command()

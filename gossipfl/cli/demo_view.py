@@ -6,9 +6,9 @@ import time
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn
 from rich.table import Table
 
+from gossipfl.cli.simulation_view import progress_bar
 from gossipfl.demo.scenario import run_demo
 from gossipfl.errors import GossipError
 
@@ -16,16 +16,11 @@ from gossipfl.errors import GossipError
 def show_demo() -> None:
     console, began = Console(highlight=False), time.monotonic()
     console.print("Four nodes learn to read handwritten digits. Each sees only a few of the ten.\n")
-    bar = Progress(
-        BarColumn(), TaskProgressColumn(), console=console, transient=True, disable=not console.is_terminal
-    )
-    with bar:
-        task = bar.add_task("", total=1)
+    with progress_bar(console) as show:
         rows = run_demo(
             lambda line: console.print(f"[dim]{time.monotonic() - began:3.0f} s[/]  {line}", soft_wrap=True),
-            lambda progress: bar.update(task, completed=progress),
+            show,
         )
-
     table = Table("Node", "Digits seen", box=box.SIMPLE_HEAD, title="\nAccuracy on all ten digits")
     table.add_column("Alone", justify="right")
     table.add_column("In the fleet", justify="right", style="bold green")

@@ -50,7 +50,9 @@ def table(titles: Sequence[str], rows: Sequence[Row], numeric: range, optional: 
             columns.pop(title, None)
     made = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False)
     for title in columns:
-        made.add_column(title, justify="right" if titles.index(title) in numeric else "left", overflow="fold")
+        made.add_column(
+            Text(title), justify="right" if titles.index(title) in numeric else "left", overflow="fold"
+        )
     for row in zip(*columns.values()):
         made.add_row(*row)
     return made

@@ -20,6 +20,7 @@ from gossipfl.cli.score_lines import MAX_NAMED, score_lines
 from gossipfl.node.reports.outcome import Outcome
 from gossipfl.observe.logs import printable
 from gossipfl.options.definitions import NodeOptions
+from gossipfl.protocol.verdict import deciding_metric
 from gossipfl.tasks.callbacks import RunCallbacks, TrainingLoop
 from gossipfl.weights.layout import listing
 
@@ -160,10 +161,8 @@ class RunView(RunCallbacks):
         facts = [f"{progress:4.0%}", words.counted(len(session.peers), "peer")]
         if "loss" in metrics:
             facts.append(f"loss {metrics['loss']:.3f}")
-        if "accuracy" in metrics:
-            facts.append(f"accuracy {metrics['accuracy']:.1%}")
-        if "mAP50" in metrics:
-            facts.append(f"mAP50 {metrics['mAP50']:.3f}")
+        if score := deciding_metric([name for name in metrics if name != "loss"]):
+            facts.append(printable(words.scores({score: metrics[score]})))
         if session.done:
             facts.append(
                 f"waiting for {printable(session.waiting_for)}" if session.waiting_for else "finishing"

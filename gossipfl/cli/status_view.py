@@ -21,10 +21,11 @@ from gossipfl.cli.printing import Row, console, table, warn
 from gossipfl.cli.score_lines import score_lines
 from gossipfl.observe.dashboard.rows import progress
 from gossipfl.observe.logs import printable
+from gossipfl.observe.metrics import COLUMNS
 from gossipfl.observe.observed_node import DEAD, ObservedNode
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol.board import Board
-from gossipfl.protocol.records import Member
+from gossipfl.protocol.records import MAX_METRICS, Member
 from gossipfl.protocol.versions import Version, scores_as_json
 from gossipfl.remote.observer import FleetStatus, Observer, no_answer, observe
 from gossipfl.remote.versions import Standing, standing
@@ -179,6 +180,9 @@ def _training_table(nodes: list[ObservedNode]) -> Table:
     detecting = any("mAP50" in node.member.metrics for node in nodes)
     heading, score, form = ("mAP50", "mAP50", ".3f") if detecting else ("Accuracy", "accuracy", ".1%")
 
+    others = [*dict.fromkeys(name for node in nodes for name in node.member.metrics if name not in COLUMNS)]
+    others = others[:MAX_METRICS]
+
     def row(node: ObservedNode) -> Row:
         member, state = node.member, _state(node)
         return [
@@ -192,6 +196,7 @@ def _training_table(nodes: list[ObservedNode]) -> Table:
             f"{member.speed:,.0f}" if state == "training" else "",
             _number(member.metrics.get("loss"), ".3f"),
             _number(member.metrics.get(score), form),
+            *(_number(member.metrics.get(name), ".4g") for name in others),
         ]
 
     titles = (
@@ -205,12 +210,13 @@ def _training_table(nodes: list[ObservedNode]) -> Table:
         "Per second",
         "Loss",
         heading,
+        *(f" {printable(name)}" for name in others),  # the space keeps it apart from the titles above
     )
     return table(
         titles,
         [row(node) for node in nodes],
-        numeric=range(3, 10),
-        optional=["Address", "Round", "Per second"],
+        numeric=range(3, len(titles)),
+        optional=["Address", "Round", "Per second", *titles[:10:-1]],
     )
 
 

@@ -1,3 +1,1 @@
-"""`gossipfl demo`: a fleet of four real nodes on this machine."""
-
-NODES = ("ash", "birch", "cedar", "damson")
+"""`gossipfl demo`: a simulation of four nodes, of which one is killed and one joins late."""

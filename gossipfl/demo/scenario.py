@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
-import queue
-import secrets
-import subprocess
-import sys
-import tempfile
-import threading
-import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Callable, Iterator
 
-from gossipfl.data.digits import write_digits
-from gossipfl.demo import NODES
+from gossipfl.data.digits import load_digits, write_digits
+from gossipfl.data.split import Split, partition
 from gossipfl.errors import GossipError
 from gossipfl.net.interfaces import LOOPBACK
 from gossipfl.net.loop_thread import LoopThread
 from gossipfl.observe.logs import make_log
-from gossipfl.options.definitions import NodeOptions
+from gossipfl.options.definitions import NodeOptions, TaskOptions
 from gossipfl.remote.dashboard import serve_dashboard
 from gossipfl.remote.observer import Observer
-from gossipfl.store.keys import new_key
-from gossipfl.tasks.torch_import import require_torch
+from gossipfl.simulation.processes import Event
+from gossipfl.simulation.trial import ShowProgress, Trial, temporary_folder
 
-_KILLED, _LATE = 0, 3
+_NODES = ("ash", "birch", "cedar", "damson")
+_KILLED, _LATE = _NODES[0], _NODES[-1]
+_SPLIT = "classes:4"
+_STEP_SECONDS = 0.02
 _LATE_AT, _KILL_AT = 0.1, 0.3  # of the fleet's progress
-_DEADLINE_SECONDS = 300.0
+_SILENCE_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -46,31 +39,31 @@ class NodeResult:
     model_sha256: str
 
 
-def run_demo(say: Callable[[str], None], show_progress: Callable[[float], None]) -> list[NodeResult]:
-    options = NodeOptions(name=f"demo-{secrets.token_hex(4)}", key=new_key().text, interface=(LOOPBACK,))
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gossipfl-demo-")))
+def run_demo(say: Callable[[str], None], show: ShowProgress) -> list[NodeResult]:
+    with temporary_folder() as folder, contextlib.ExitStack() as stack:
         write_digits(folder / "digits")
-        fleet = _Processes(folder, options)
-        stack.callback(fleet.stop)
+        task = TaskOptions(
+            folder / "digits", model="mlp", epochs=70, batch=32, lr=0.1, device="cpu", split=_SPLIT
+        )
+        trial = Trial(folder, _NODES, task, None)
+        stack.callback(trial.processes.close)
+        options = NodeOptions(name=trial.fleet_name, key=trial.key, interface=(LOOPBACK,))
         say(f"The dashboard is at {stack.enter_context(_dashboard(options))} until the demo ends.")
-        say(f"Starting {', '.join(NODES[:_LATE])} on loopback. They are given no addresses.")
-        for index in range(_LATE):
-            fleet.start(index, wait_for=_LATE)
-        fleet.start(_LATE, held=True)  # on a slow board, importing torch would outlast the run
-        require_torch()
-        results = _run_scenario(fleet, say, show_progress)
-
+        results = _run_scenario(trial, say, show)
         say("For comparison, each node now trains alone on its own digits, for as many epochs.")
-        from gossipfl.demo.node import train_alone
-
-        notes = {_KILLED: "killed, restarted", _LATE: "joined late"}
-        rows = []
-        for index, node in enumerate(NODES):
-            digits, alone = train_alone(folder, index)
-            together, sha256 = results[index]["accuracy"], results[index]["sha256"]
-            rows.append(NodeResult(node, digits, notes.get(index, ""), alone, together, sha256))
-        return rows
+        alone = trial.run_apart(_NODES, show)
+    labels, notes = load_digits()[1], {_KILLED: "killed, restarted", _LATE: "joined late"}
+    return [
+        NodeResult(
+            node,
+            tuple(map(str, sorted(set(labels[part].tolist())))),
+            notes.get(node, ""),
+            scores["accuracy"],
+            results[node].metrics["accuracy"],
+            results[node].text,
+        )
+        for node, part, scores in zip(_NODES, partition(labels, len(_NODES), Split.parse(_SPLIT), 0), alone)
+    ]
 
 
 @contextlib.contextmanager
@@ -91,95 +84,36 @@ def _dashboard(options: NodeOptions) -> Iterator[str]:
         yield url.result()
 
 
-def _run_scenario(
-    fleet: _Processes, say: Callable[[str], None], show_progress: Callable[[float], None]
-) -> dict[int, dict[str, Any]]:
-    results: dict[int, dict[str, Any]] = {}
+def _run_scenario(trial: Trial, say: Callable[[str], None], show: ShowProgress) -> dict[str, Event]:
+    def start(name: str, wait_for: int = 1) -> None:
+        trial.processes.start(name, trial.plan(name, step_seconds=_STEP_SECONDS, wait_for=wait_for))
+
+    say(f"Starting {', '.join(_NODES[:-1])} on loopback. They are given no addresses.")
+    for name in _NODES[:-1]:
+        start(name, wait_for=len(_NODES) - 1)
+    trial.processes.prepare(_LATE)
+    results: dict[str, Event] = {}
     met = late_started = killed = False
-    while len(results) < len(NODES):
-        index, event = fleet.next_event()
-        if event["event"] == "finished":
-            results[index] = event
+    while len(results) < len(_NODES):
+        name, event = trial.processes.next_event(_SILENCE_SECONDS)
+        if event.kind == "finished":
+            results[name] = event
             continue
-        show_progress(event["progress"])
-        if event["event"] == "training" and (index == _LATE or killed):
-            say(f"{NODES[index]} has taken the fleet's model, and starts at {event['accuracy']:.0%}.")
+        show("The fleet", event.progress)
+        if event.kind == "training" and (name == _LATE or killed):
+            say(f"{name} has taken the fleet's model, and starts at {event.metrics['accuracy']:.0%}.")
         elif not met:
             met = True
             say("They have found each other by mDNS, and train.")
-        if not late_started and event["progress"] >= _LATE_AT:
+        if not late_started and event.progress >= _LATE_AT:
             late_started = True
-            say(f"Starting {NODES[_LATE]}, late.")
-            fleet.release(_LATE)
-        if not killed and event["progress"] >= _KILL_AT and event["peers"] >= len(NODES) - 1:
+            say(f"Starting {_LATE}, late.")
+            start(_LATE)
+        if not killed and event.progress >= _KILL_AT and event.peers >= len(_NODES) - 1:
             killed = True
-            say(f"Killing {NODES[_KILLED]} with SIGKILL, and starting it again. The others train on.")
-            fleet.kill(_KILLED)
-            fleet.start(_KILLED)
+            say(f"Killing {_KILLED} with SIGKILL, and starting it again. The others train on.")
+            trial.processes.kill(_KILLED)
+            start(_KILLED)
     if not killed:
-        raise GossipError(f"This machine is too busy: the run ended before {NODES[_LATE]} had started.")
+        raise GossipError(f"This machine is too busy: the run ended before {_LATE} had started.")
     return results
-
-
-class _Processes:
-    """Starts and kills the node processes, and merges the events that they print."""
-
-    def __init__(self, folder: Path, options: NodeOptions) -> None:
-        self._folder = folder
-        self._running: dict[int, subprocess.Popen[str]] = {}
-        self._events: queue.Queue[tuple[int, subprocess.Popen[str], str]] = queue.Queue()
-        self._deadline = time.monotonic() + _DEADLINE_SECONDS
-        self._env = {name: value for name, value in os.environ.items() if not name.startswith("GOSSIPFL_")}
-        self._env.update(GOSSIPFL_KEY=options.key or "", GOSSIPFL_NAME=options.name, OMP_NUM_THREADS="1")
-
-    def start(self, index: int, wait_for: int = 1, *, held: bool = False) -> None:
-        with self._log_file(index).open("a") as log:
-            process = self._running[index] = subprocess.Popen(
-                [sys.executable, "-m", "gossipfl.demo.node", str(self._folder), str(index), str(wait_for)],
-                env=self._env,
-                cwd=self._folder,
-                stdin=subprocess.PIPE,  # a node ends when this closes, even if we are killed
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                start_new_session=True,
-            )
-        threading.Thread(target=self._read, args=(index, process), daemon=True).start()
-        if not held:
-            self.release(index)
-
-    def release(self, index: int) -> None:
-        with contextlib.suppress(OSError):  # if it has died, `next_event` says why
-            print(file=self._running[index].stdin, flush=True)
-
-    def kill(self, index: int) -> None:
-        process = self._running.pop(index)
-        process.kill()
-        process.wait()
-
-    def stop(self) -> None:
-        for index in list(self._running):
-            self.kill(index)
-
-    def next_event(self) -> tuple[int, dict[str, Any]]:
-        while True:
-            try:
-                index, process, line = self._events.get(timeout=max(self._deadline - time.monotonic(), 0))
-            except queue.Empty:
-                raise GossipError(
-                    "The demo did not finish. A firewall may block multicast on loopback."
-                ) from None
-            if self._running.get(index) is not process:
-                continue
-            if not line:
-                last_line = self._log_file(index).read_text().strip().splitlines()[-1:]
-                raise GossipError(f"The node {NODES[index]} ended early. {' '.join(last_line)}")
-            return index, json.loads(line)
-
-    def _read(self, index: int, process: subprocess.Popen[str]) -> None:
-        for line in process.stdout or ():
-            self._events.put((index, process, line))
-        self._events.put((index, process, ""))
-
-    def _log_file(self, index: int) -> Path:
-        return self._folder / f"{NODES[index]}.log"

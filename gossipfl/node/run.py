@@ -62,6 +62,7 @@ from gossipfl.store.folder import StateFolder
 from gossipfl.weights.packing import Packing
 
 _STORE_RETRY_SECONDS = 10.0
+_SKEWED = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +145,7 @@ class Run:
             options, mailbox, fleet, ancestry, model, rule, averaging, peer_filter, layout, packing,
             has_moments=adapter.has_moments,
         )  # fmt: skip
-        transfers = Transfers(model, adoption, peer_filter, options.timeout)
+        transfers = Transfers(runtime, layout, model, adoption, peer_filter, options.timeout)
         self._exchanges = Exchanges(
             runtime, mailbox, fleet, transport, budget, ancestry, rule, mixes, transfers, options.timeout,
             reconcile=rounds.reconcile,
@@ -153,7 +154,9 @@ class Run:
         self._lead = LeadWatch(runtime, mailbox, enrolment)
         self._layouts = LayoutCheck(runtime, fleet, transport, layout, options.timeout, enrolment.adapts_to)
         self._downloads = Downloads(runtime, mailbox, model, archive, options.timeout)
-        self._metrics = metrics = MetricsRecorder(runtime, fleet, folder, self.totals)
+        self._metrics = metrics = MetricsRecorder(
+            runtime, fleet, folder, self.totals, tensorboard=options.tensorboard
+        )
         self._results = Results(
             runtime, fleet, ancestry, model, adoption, archive, saver, metrics, self.totals, carried.reported
         )
@@ -207,9 +210,12 @@ class Run:
             self._already_finished = me.result is not None and not self._next_round.wanted(me)
             self._fleet.refresh()
             if self._already_finished and self._first and not self._options.watch:
-                detail = (
-                    "This run has finished. To train further, raise --epochs; to start anew, add --fresh."
+                further, anew = (
+                    ("raise --epochs", "add --fresh")
+                    if self._enrolment.resumable
+                    else ("raise epochs", "pass fresh=True")
                 )
+                detail = f"This run has finished. To train further, {further}; to start anew, {anew}."
                 self._runtime.log.warning("already finished", detail=detail)
         return turn
 
@@ -318,6 +324,8 @@ class Run:
         stall.update(self._fleet.running_time(), training=me.state is State.TRAINING)
         if before != (stall.idle, stall.stalled):
             self._gossip.announce()
+        if me.state is State.FOLLOWING and me.trained and not me.paused and me.progress < 1:
+            self._warn_of_early_end(me)
         if self.budget.epochs > me.epochs > 0:
             detail = f"A peer asks for {self.budget.epochs:g} epochs, and the largest counts."
             self._runtime.warn_once("epochs differ", detail)
@@ -339,6 +347,7 @@ class Run:
             rollbacks=self._model.rollbacks,
             partners=self._mixes.partners(),
             failure=self._exchanges.failure,
+            loss_invalid=self._metrics.loss_invalid,
         )
 
     def crash_state(self) -> RunState:
@@ -380,6 +389,16 @@ class Run:
         self._saver.check_folder()
         await self._model.capture()
         await self._model.save()
+
+    def _warn_of_early_end(self, me: Member) -> None:
+        training = [each for each in self._fleet.roster().mixing if each.state is State.TRAINING]
+        if self._rule.skew(me, training) > _SKEWED:
+            self._runtime.warn_once(
+                "ended early",
+                "This node's loop has ended, and nodes with other data train on. It now only copies their "
+                "model, which will forget what only this node has, such as its classes. So that all end "
+                "together, pass epochs to join() and loop over node.batches(loader).",
+            )
 
     def _limit_lead(self) -> None:
         me, roster, exchanges = self._fleet.me, self._fleet.roster(), self._exchanges

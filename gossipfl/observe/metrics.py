@@ -4,28 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import io
 import os
 from pathlib import Path
-from typing import Mapping
+from typing import Iterable, List, Mapping, Sequence, Tuple
 
+from gossipfl.observe.logs import printable
 from gossipfl.store.files import write_atomically
 
 MAX_EARLIER_BYTES = 2**16  # of earlier rounds' rows, on a node that watches
-COLUMNS: tuple[str, ...] = (
-    *("seconds", "progress", "samples_trained", "peers", "exchanges", "bytes_sent"),
-    *("loss", "val_loss", "accuracy", "macro_f1", "mAP50", "mAP50-95"),
-)
+MAX_COLUMNS = 128  # over all of a run's restarts
+COUNTS = ("seconds", "progress", "samples_trained", "peers", "exchanges", "bytes_sent")
+COLUMNS = (*COUNTS, "loss", "val_loss", "accuracy", "macro_f1", "mAP50", "mAP50-95")
+_MAX_LINE_CHARS = 2**16
+
+Points = List[Tuple[float, float]]
 
 
-def append_row(path: Path, row: Mapping[str, float]) -> None:
-    """Raises OSError, leaving no part of the row."""
-    size = path.stat().st_size if path.exists() else 0
+def append_row(path: Path, counts: Mapping[str, float], metrics: Mapping[str, float] | None = None) -> None:
+    """A new metric gets a column at the end. Raises OSError, leaving no part of the row."""
+    row = {**{_heading(name): value for name, value in (metrics or {}).items()}, **counts}
+    columns = _columns_with(path, row)
+    size = path.stat().st_size
     try:
-        _append(path, row)
+        with path.open("ab+") as file:
+            file.seek(size - 1)
+            torn = file.read(1) != b"\n"  # by a power cut
+            file.write(b"\n" * torn + _line([_rounded(row[name]) if name in row else "" for name in columns]))
     except OSError:
         with contextlib.suppress(OSError):
             os.truncate(path, size)
         raise
+
+
+def read_columns(path: Path) -> dict[str, Points]:
+    """Each column against the seconds. What is not a number is passed over. Raises OSError."""
+    columns: dict[str, Points] = {}
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        lines = (line.replace("\0", "")[:_MAX_LINE_CHARS] for line in file)
+        names = next(csv.reader([next(lines, "")]), [])[:MAX_COLUMNS]
+        for line in lines:
+            row = {name: _number(cell) for name, cell in zip(names, line.split(","))}
+            seconds = row.pop("seconds", None)
+            for name, value in row.items():
+                if seconds is not None and seconds >= 0 and value is not None:
+                    points = columns.setdefault(name, [])
+                    while points and points[-1][0] > seconds:  # the run resumed from an earlier checkpoint
+                        points.pop()
+                    points.append((seconds, value))
+    return columns
 
 
 def thin_out(path: Path) -> None:
@@ -39,18 +66,38 @@ def thin_out(path: Path) -> None:
     write_atomically(path, b"".join([header, *rows]))
 
 
-def _append(path: Path, row: Mapping[str, float]) -> None:
-    # Any byte is valid Latin-1, so what a power cut leaves behind can be read.
-    with path.open("a+", newline="", encoding="latin-1") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        columns, size = COLUMNS, file.tell()
-        if size == 0:
-            writer.writerow(COLUMNS)
-        else:
-            file.seek(0)
-            if file.readline(1000).rstrip().endswith(",macro_f1"):  # begun before there was detection
-                columns = COLUMNS[: COLUMNS.index("macro_f1") + 1]
-            file.seek(size - 1)
-            if file.read(1) != "\n":  # a power cut tore the last row
-                file.write("\n")
-        writer.writerow([round(row[column], 6) if column in row else "" for column in columns])
+def _heading(metric: str) -> str:
+    """It must not pass for one of the counts, nor for a formula in a spreadsheet."""
+    name = printable(metric).strip()
+    return f"metric {name}" if name in COUNTS or name[:1] in "=+-@" else name
+
+
+def _columns_with(path: Path, names: Iterable[str]) -> list[str]:
+    """Those of the file, which is made or widened if it lacks one of the names."""
+    with path.open("ab+") as file:
+        file.seek(0)
+        header = file.readline(_MAX_LINE_CHARS).decode("utf-8-sig", "replace").replace("\0", "").strip()
+        old = next(csv.reader(header.splitlines()[:1]), [])
+        columns = [*(old or COLUMNS), *(name for name in names if name not in (old or COLUMNS))][:MAX_COLUMNS]
+        if len(columns) > len(old):
+            padding = b"," * (len(columns) - len(old))
+            write_atomically(path, [_line(columns), *(row.rstrip() + padding + b"\n" for row in file)])
+    return columns
+
+
+def _line(cells: Sequence[object]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow(cells)
+    return text.getvalue().encode(errors="replace")
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}") if 0 < abs(value) < 1e-3 else round(value, 6)
+
+
+def _number(cell: str) -> float | None:
+    try:
+        value = float(cell)
+    except ValueError:
+        return None
+    return round(value, 12) if abs(value) < 1e100 else None

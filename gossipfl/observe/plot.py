@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import csv
+import html
 import math
 from pathlib import Path
-from typing import Iterator, List, Tuple
+from typing import Iterator
 
+from gossipfl.observe.metrics import COLUMNS, Points, read_columns
 from gossipfl.store.files import write_atomically
 from gossipfl.store.folder import CURVES
-
-Points = List[Tuple[float, float]]
 
 # Each panel's title, the unit of its axis, and its columns.
 _PANELS = (
@@ -25,16 +24,19 @@ _COLOURS = ("#2563eb", "#d97706", "#059669", "#9333ea")
 _WIDTH, _HEIGHT = 460, 270  # of a panel
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 440, 40, 226  # of its plot
 _MAX_POINTS = 500
-_MAX_VALUE = 1e100
 
 
 def draw_curves(metrics: Path) -> None:
     """Raises OSError."""
-    columns = _read(metrics)
+    columns = {
+        name: [*each[: -1 : len(each) // _MAX_POINTS + 1], each[-1]]
+        for name, each in read_columns(metrics).items()
+    }
+    others = [(html.escape(name[:40]), 1.0, (name,)) for name in columns if name not in COLUMNS]
     end = max((x for points in columns.values() for x, _ in points), default=0)
     unit, clock = (3600, "hours") if end > 3 * 3600 else (60, "minutes") if end > 300 else (1, "seconds")
     panels: list[str] = []
-    for title, scale, names in _PANELS:
+    for title, scale, names in (*_PANELS[:2], *others, *_PANELS[2:]):
         curves = {
             name: [(x / unit, y / scale) for x, y in columns[name]] for name in names if name in columns
         }
@@ -49,32 +51,6 @@ def draw_curves(metrics: Path) -> None:
     )
     if panels:
         write_atomically(metrics.with_name(CURVES), picture.encode())
-
-
-def _read(path: Path) -> dict[str, Points]:
-    """What is not a number is passed over: a power cut may have torn a row."""
-    columns: dict[str, Points] = {}
-    with path.open(encoding="latin-1") as file:
-        lines = (line.replace("\0", "")[:1000] for line in file)
-        for row in csv.DictReader(lines, quoting=csv.QUOTE_NONE):
-            seconds = _number(row.get("seconds"))
-            for name in (name for _, _, names in _PANELS for name in names):
-                value = _number(row.get(name))
-                if seconds is None or seconds < 0 or value is None:
-                    continue
-                points = columns.setdefault(name, [])
-                while points and points[-1][0] > seconds:  # the run resumed from an earlier checkpoint
-                    points.pop()
-                points.append((seconds, value))
-    return {name: [*each[: -1 : len(each) // _MAX_POINTS + 1], each[-1]] for name, each in columns.items()}
-
-
-def _number(cell: str | None) -> float | None:
-    try:
-        value = float(cell or "")
-    except ValueError:
-        return None
-    return round(value, 9) if abs(value) < _MAX_VALUE else None
 
 
 def _panel(title: str, curves: dict[str, Points], end: float, clock: str) -> Iterator[str]:
@@ -97,7 +73,7 @@ def _panel(title: str, curves: dict[str, Points], end: float, clock: str) -> Ite
     yield f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_BOTTOM + 34}" text-anchor="middle">{clock}</text>'
     legend = ""
     for (name, points), colour in zip(curves.items(), _COLOURS):
-        path = " ".join(f"{x_of(x)},{y_of(y)}" for x, y in points)
+        name, path = html.escape(name), " ".join(f"{x_of(x)},{y_of(y)}" for x, y in points)
         yield f'<polyline class="{name}" points="{path}" fill="none" stroke="{colour}" stroke-width="1.8"/>'
         yield f'<circle cx="{x_of(points[-1][0])}" cy="{y_of(points[-1][1])}" r="3" fill="{colour}"/>'
         legend += f'<tspan dx="12" fill="{colour}">{name} {points[-1][1]:.3g}</tspan>'

@@ -56,7 +56,7 @@ class NodeOptions:
     wait_for: int = _option(
         1, parsers.whole(1, MAX_MEMBERS), "N", "Hold training until N nodes, this one included, are present."
     )
-    bits: int = _option(4, parsers.one_of(4, 8, 16, 32), "4|8|16|32", "Bits per weight on the wire.")
+    bits: int = _option(4, parsers.one_of(4, 8, 16, 32), "4|8|16|32", "Bits per weight in a dense exchange.")
     max_bandwidth: float | None = _option(
         None, parsers.bandwidth, "RATE", "The most this node sends: 20 (Mbit/s), 500kbit or 2MB/s."
     )
@@ -104,6 +104,9 @@ class NodeOptions:
         None, parsers.whole(0, 65535), "PORT", "Its port; by default 7480, or any if that is busy."
     )
     dashboard_token_file: Path | None = _option(None, parsers.path, "FILE", "A file that holds its token.")
+    tensorboard: bool = _option(
+        False, parsers.switch, "", "Write the metrics as TensorBoard event files too."
+    )
     log_level: str = _option("info", parsers.one_of(*LEVELS), "|".join(LEVELS), "How much to log.")
     log_format: str = _option("text", parsers.one_of(*FORMATS), "|".join(FORMATS), "How to log.")
     crash_dumps: Path | None = _option(
@@ -150,6 +153,12 @@ class TaskOptions:
     shard: str | None = _option(None, parsers.text, "I/N", "Take part I, from 0, of N parts of the data.")
     split: str | None = _option(
         None, parsers.text, "iid|dirichlet:A|classes:K", "How --shard divides classes."
+    )
+    private: tuple[str, ...] = _option(
+        (), parsers.several(parsers.text), "PATTERN", "Tensors that stay on this device, such as head.*."
+    )
+    personalise: bool = _option(
+        False, parsers.switch, "", "Fine-tune each version on this device, and keep that too if it is better."
     )
     yolo: tuple[str, ...] = _option(
         (), parsers.assignments, "KEY=VALUE", "A setting for Ultralytics, such as mosaic=0."

@@ -48,6 +48,7 @@ class Activity(Struct, frozen=True, array_like=True):
     failure: Detail = ""  # why it is quiet, if an attempt has failed
     notices: Annotated[Tuple[Notice, ...], Meta(max_length=MAX_NOTICES)] = ()
     samples: Tally = 0  # trained by the process, in all rounds
+    loss_invalid: bool = False  # the last loss that it recorded was NaN or infinite
 
 
 def clipped(text: str, limit: int) -> str:

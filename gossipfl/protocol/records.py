@@ -16,7 +16,7 @@ from gossipfl.protocol.board import Board
 
 MAX_TEXT = 128
 MAX_ADDRESSES = 16
-MAX_METRICS = 16
+MAX_METRICS = 32
 MAX_ASIDE = 16
 MAX_LINKS = 8
 MAX_REPLACED = 16

@@ -4,8 +4,9 @@ A trainer opens with `hello`, and then sends a `report` after its steps and at l
 each `read` with `reading` at once, and with `state` when the copy is made, and `evaluate` with `scores`.
 
 The sidecar sends `status` at least once a second. Its other messages are commands, which the trainer carries
-out in order: `read`, `pull`, `load`, `load_optimizer`, `hold`, `release`, `standing`, `say`, `ready`,
-`evaluate`, `round`, and last `end` or `error`. A client that `multiplies` gets `mix`, `mix_moments`,
+out in order: `read`, `pull`, `load`, `load_optimizer`, `load_local`, `write_peft_folder`, `hold`, `release`,
+`standing`, `say`, `ready`, `evaluate`,
+`round`, and last `end` or `error`. A client that `multiplies` gets `mix`, `mix_moments`,
 `extrapolate` and `end_extrapolation` in place of `pull`. Both sides pass over kinds and fields that they do
 not know, so `ready` lists the `FEATURES` that came after the first release.
 """
@@ -23,7 +24,7 @@ from gossipfl.protocol.records import MAX_METRICS, Amount, Count, Text
 from gossipfl.sidecar.wire import Message, WireError
 from gossipfl.weights.layout import TensorSpec
 
-FEATURES = ("evaluate", "next_round", "max_lead")
+FEATURES = ("evaluate", "next_round", "max_lead", "sharing")
 T = TypeVar("T")
 Recorded = Annotated[Dict[Text, Tuple[Count, float]], msgspec.Meta(max_length=MAX_METRICS)]
 
@@ -38,6 +39,8 @@ class ModelDescription:
     on_cpu: bool = False  # False also where it is not known
     multiplies: bool = False  # it knows the commands of the low-rank exchange
     has_moments: bool = False
+    base: Tuple[Tuple[str, str], ...] = ()  # the name and hash of each frozen tensor that is left out
+    has_local: bool = False  # private tensors, or objects in `state=`
 
 
 @dataclass(frozen=True)
@@ -89,10 +92,11 @@ class Report:
 
 @dataclass(frozen=True)
 class StateHeader:
-    """The fields of `reading`, and of `state`, whose arrays are `model/*`, `optimizer/*` and `standing`."""
+    """The fields of `reading`, and of `state`, with `model/*`, `optimizer/*`, `local/*` and `standing`."""
 
     id: int
     outline: str = ""
+    local_outline: str = ""
     samples: Count = 0
     frozen: Tuple[str, ...] = ()
     under_way: bool = False  # it has begun to train, under an earlier sidecar

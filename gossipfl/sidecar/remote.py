@@ -7,6 +7,7 @@ for that step. Both keep their order, so a pull is still applied before the next
 from __future__ import annotations
 
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Callable, Mapping, TypeVar
 
 from gossipfl.adapters.base import skipped_notes
@@ -16,7 +17,7 @@ from gossipfl.node.mailbox import Mailbox, TrainerAwayError
 from gossipfl.sidecar.connection import TrainerConnection
 from gossipfl.sidecar.messages import Report, StateHeader
 from gossipfl.sidecar.proxies import DenseProxy, ProductsProxy
-from gossipfl.weights.snapshot import Copier, LiveView, OptimizerState, Snapshot
+from gossipfl.weights.snapshot import Copier, LiveView, OutlinedState, Snapshot
 from gossipfl.weights.tensor_bytes import Array, Tensors, under
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class RemoteModel(MixingAdapter[DenseProxy]):
         super().__init__((ProductsProxy if model.multiplies else DenseProxy)(connection))
         self.specs = tuple(sorted(model.tensors, key=lambda spec: spec.name))
         self.notes = skipped_notes(model.skipped)
-        self.on_cpu = model.on_cpu
+        self.on_cpu, self.base_hashes, self._has_local = model.on_cpu, model.base, model.has_local
         self.loads = 0
         self.set_read_timeout = self._model.set_read_timeout
         self._connection = connection
@@ -99,7 +100,13 @@ class RemoteModel(MixingAdapter[DenseProxy]):
     def view(self) -> LiveView:
         header, arrays = self._model.read("all")
         tensors = self._model.checked(arrays, self.specs)
-        return LiveView(tensors, header.outline, under("optimizer/", arrays))
+        return LiveView(
+            tensors,
+            header.outline,
+            under("optimizer/", arrays),
+            header.local_outline,
+            under("local/", arrays),
+        )
 
     def gpu_copier(self) -> Copier:
         raise UsageError("A sidecar has no GPU to keep snapshots on. Choose --snapshots-on ram or disk.")
@@ -109,10 +116,22 @@ class RemoteModel(MixingAdapter[DenseProxy]):
             self.loads += 1
             self._connection.send("load", dict(tensors))
 
-    def optimizer_state(self) -> OptimizerState:
-        return OptimizerState()
+    def optimizer_state(self) -> OutlinedState:
+        return OutlinedState()
 
-    def load_optimizer(self, state: OptimizerState) -> None:
+    def load_optimizer(self, state: OutlinedState) -> None:
         kept, self._kept = self._kept, None
         if not (kept and state is kept.optimizer):
             self._connection.send("load_optimizer", dict(state.tensors), outline=state.outline)
+
+    def local_state(self) -> OutlinedState:
+        if not self._has_local:
+            return OutlinedState()
+        header, arrays = self._model.read("local")
+        return OutlinedState(header.local_outline, under("local/", arrays))
+
+    def load_local(self, state: OutlinedState) -> None:
+        self._connection.send("load_local", dict(state.tensors), outline=state.outline)
+
+    def write_peft_folder(self, folder: Path) -> None:
+        self._connection.send("write_peft_folder", folder=str(folder))

@@ -13,6 +13,7 @@ from gossipfl.api.join import check_keywords, enrolment_of
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.net.interfaces import check_interfaces
 from gossipfl.node.model.resume import check_size
+from gossipfl.observe.event_file import require_tensorboard
 from gossipfl.observe.logs import Log, make_log
 from gossipfl.options import resolving
 from gossipfl.options.definitions import NodeOptions
@@ -37,6 +38,8 @@ class Sidecar:
     def __init__(self, socket: Path, options: NodeOptions) -> None:
         """Finds what is wrong with the options now, and not when the first trainer comes."""
         check_interfaces(options.interface)
+        if options.tensorboard:
+            require_tensorboard()
         self._options = replace(options, stay=options.stay or options.watch)
         self._socket = socket
         self._log: Log = make_log(options.log_level, options.log_format)

@@ -99,7 +99,9 @@ class SidecarSession(Session):
         if reading.under_way:  # the trainer has outlived a sidecar, so --fresh and --wait-for are spent
             self.options = replace(self.options, fresh=False, wait_for=1)
             self._uncounted = reading.samples
-            if self._go_on_from(token, Layout(self._model.specs, enrolment.classes), tensors):
+            if self._go_on_from(
+                token, Layout(self._model.specs, enrolment.classes, base=self._model.base_hashes), tensors
+            ):
                 enrolment = replace(enrolment, supplied=False)
         del tensors
         self.enrol(enrolment)
@@ -181,7 +183,9 @@ class SidecarSession(Session):
         self._connection.send("round", begun=begun)
 
     def _record_new(self, figures: Recorded) -> None:
-        new = {name: entry[1] for name, entry in figures.items() if entry != self._figures.get(name)}
+        new = {
+            name: entry[1] for name, entry in figures.items() if entry[0] != self._figures.get(name, (0,))[0]
+        }
         self._figures = figures
         if new:
             self.record(new)

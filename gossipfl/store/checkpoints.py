@@ -1,7 +1,7 @@
 """Checkpoints: numbered safetensors files, of which the last two are kept.
 
-Tensors are named `model/<name>` and `optimizer/<name>`. Everything else is JSON in the metadata. Both have a
-checksum. The newest is the one with the highest number, whatever the clock said.
+Tensors are named `model/<name>`, `optimizer/<name>` and `local/<name>`. The rest is JSON in the metadata.
+Both have a checksum. The newest is the one with the highest number, whatever the clock said.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from gossipfl.store.files import write_atomically
 from gossipfl.store.tensor_file import read_header, read_tensor_file
 from gossipfl.weights import tensor_bytes
 from gossipfl.weights.layout import Layout
-from gossipfl.weights.snapshot import OptimizerState, Snapshot
+from gossipfl.weights.snapshot import OutlinedState, Snapshot
 from gossipfl.weights.tensor_bytes import Tensors, under
 
 FORMAT = 2
@@ -76,6 +76,7 @@ class _Record(_Versioned):
     totals: Totals
     optimizer: str
     crc32: int
+    local: str = ""
 
     def provenance(self) -> Provenance:
         if self.format < FORMAT:
@@ -87,9 +88,12 @@ def checkpoint_pieces(checkpoint: Checkpoint) -> Iterator[bytes]:
     snapshot = checkpoint.snapshot
     tensors = {f"model/{name}": array for name, array in snapshot.tensors.items()}
     tensors.update({f"optimizer/{name}": array for name, array in snapshot.optimizer.tensors.items()})
+    tensors.update({f"local/{name}": array for name, array in snapshot.local.tensors.items()})
     outline, crc = snapshot.optimizer.outline, _crc(tensors)
     provenance = msgspec.Raw(msgspec.json.encode(checkpoint.provenance))
-    record = _Record(FORMAT, checkpoint.layout, provenance, checkpoint.totals, outline, crc)
+    record = _Record(
+        FORMAT, checkpoint.layout, provenance, checkpoint.totals, outline, crc, snapshot.local.outline
+    )
     text = msgspec.json.encode(record)
     return tensor_bytes.pieces(tensors, {_METADATA_KEY: text.decode(), _CHECKSUM_KEY: str(zlib.crc32(text))})
 
@@ -113,7 +117,8 @@ def parse_checkpoint(data: bytes) -> Checkpoint:
     model, optimizer = under("model/", tensors), under("optimizer/", tensors)
     if _crc(tensors) != record.crc32 or not record.layout.fits(model):
         raise ValueError("its tensors are damaged")
-    snapshot = Snapshot(model, OptimizerState(record.optimizer, optimizer))
+    local = OutlinedState(record.local, under("local/", tensors))
+    snapshot = Snapshot(model, OutlinedState(record.optimizer, optimizer), local)
     return Checkpoint(record.layout, provenance, record.totals, snapshot, migrated=version < FORMAT)
 
 

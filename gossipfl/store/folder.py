@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable
 
@@ -16,6 +17,7 @@ from gossipfl.errors import UsageError
 from gossipfl.store import forks
 from gossipfl.store.checkpoints import Checkpoint, Checkpoints
 from gossipfl.store.files import PARTIAL_SUFFIX, write_atomically
+from gossipfl.store.model_file import ModelFile, read_model
 from gossipfl.store.versions import VersionStore
 
 FORMAT = 1
@@ -26,6 +28,7 @@ IDENTITY = "folder.json"
 LOCK = "lock"
 MODEL = "model.safetensors"
 PREVIOUS = "previous"
+PRIVATE = "private.safetensors"
 SAMPLES = "samples"
 VERSIONS = "versions"
 _REMEMBERED_PROCESSES = 16
@@ -43,6 +46,10 @@ class StateFolder:
         self.shown = path  # as the user wrote it
         self.path = path.absolute()  # the program may change its working directory later
         self.model = self.path / MODEL
+        self.private = self.path / PRIVATE
+        self.personal = self.path / "personal.safetensors"
+        self.peft = self.path / "adapter"
+        self.events = self.path / "tensorboard"
         self.best = self.path / "weights" / "best.pt"  # a detector, for Ultralytics' own commands
         self.metrics = self.path / "metrics.csv"
         self.curves = self.path / CURVES
@@ -61,7 +68,7 @@ class StateFolder:
         except filelock.Timeout:
             raise LockedError(
                 f"The state folder {path} is locked by a running node. "
-                "Give each node on one machine its own --project."
+                "Give each node on one machine its own --project (project=...)."
             ) from None
         except OSError as error:
             self.close()
@@ -125,7 +132,8 @@ class StateFolder:
 
     def set_aside(self) -> Path | None:
         """Moves the run's files to `previous/<n>/`, and returns that folder if there were any."""
-        files = (self.model, self.best, self.metrics, self.curves, self.result)
+        models = (self.model, self.private, self.personal, self.peft, self.best)
+        files = (*models, self.metrics, self.events, self.curves, self.result)
         folders = (self.path / name for name in (CHECKPOINTS, DISPLACED, VERSIONS))
         present = [path for path in (*folders, *files) if path.exists()]
         if not present:
@@ -183,3 +191,11 @@ class StateFolder:
 def model_file_at(path: Path) -> Path:
     """Wherever a model file may be named, so may the run's folder that holds it."""
     return path / MODEL if os.path.isdir(path) else path
+
+
+def read_whole_model(path: Path) -> ModelFile:
+    """A run's model, with the private tensors that lie beside it."""
+    model, private = read_model(path), path.with_name(PRIVATE)
+    if path.name != MODEL or not private.exists():
+        return model
+    return replace(model, tensors={**read_model(private).tensors, **model.tensors})

@@ -6,21 +6,22 @@ import contextlib
 import math
 import time
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 
 from gossipfl.adapters.base import Adapter
 from gossipfl.adapters.factory import adapt
+from gossipfl.adapters.portable.batches import lr_factor
+from gossipfl.adapters.portable.sharing import PRIVATE_PREFIX, Sharing
 from gossipfl.api.session import Session
 from gossipfl.node.model.enrolment import Enrolment, Evaluate, Evaluation, Grow, PeerLayout
 from gossipfl.tasks.devices import mixed_precision
 from gossipfl.tasks.scores import Batch, Loss
-from gossipfl.weights.tensor_bytes import Array
+from gossipfl.weights.tensor_bytes import Array, Tensors, under
 
 _PEAK_RATE, _FINE_TUNING_RATE = 0.05, 0.01
 _MAX_GRADIENT_NORM = 2.0
-_WARM_UP_STEPS = 20  # in each round and process, so that a fresh optimizer does not disturb a trained model
 _EVALUATIONS = 10  # in a run, at most
 EVALUATION_SHARE = 0.1  # of the time, at most
 REPORT_SECONDS = 2.0
@@ -42,6 +43,7 @@ class Task:
     supplied: bool = False
     clipped: bool = True  # lets the default optimizer use one learning rate for every model
     mixed_precision: bool = False
+    share: str = "all"
     sample_ids: Array | None = None
     grow: Grow | None = None
     adapts_to: Callable[[PeerLayout], bool] | None = None
@@ -54,14 +56,6 @@ def default_optimizer(model: torch.nn.Module, lr: float | None, *, supplied: boo
     return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=1e-4)
 
 
-def lr_factor(progress: float, steps: int, length: float = 1.0) -> float:
-    """The learning rate as a fraction of its peak: linear warm-up, then cosine decay.
-
-    `length` is the round's, over a full run's. A short one has too few steps to settle from the full rate.
-    """
-    return min((steps + 1) / _WARM_UP_STEPS, 1.0) * (1 + math.cos(math.pi * progress)) / 2 * math.sqrt(length)
-
-
 def _rates(task: Task) -> list[float]:
     return [group["lr"] for group in task.optimizer.param_groups]
 
@@ -69,7 +63,8 @@ def _rates(task: Task) -> list[float]:
 class Loop:
     """Trains a Task with warm-up and cosine decay, both driven by the fleet's progress."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, private: Sequence[str] = ()) -> None:
+        self._private = private
         self.metrics: dict[str, float] = {}  # the latest loss and scores
         self._task = task
         self._batches = task.batches()
@@ -77,6 +72,10 @@ class Loop:
         self._adapter: Adapter | None = None
         self._epochs = 1.0  # of a full run
         self._steps = 0
+
+    @property
+    def task(self) -> Task:
+        return self._task
 
     def take(self, task: Task) -> None:
         """Goes on with other data, and perhaps another model. Call it before the task is enrolled."""
@@ -86,7 +85,7 @@ class Loop:
 
     def enrolment(self, epochs: float) -> Enrolment:
         task, self._epochs = self._task, epochs
-        self._adapter = self._adapter or adapt(task.model, task.optimizer)
+        self._adapter = self._adapter or adapt(task.model, task.optimizer, Sharing(task.share, self._private))
         return Enrolment(
             self._adapter,
             task.samples,
@@ -134,6 +133,22 @@ class Loop:
         finally:
             for module, mode in modes:
                 module.training = mode
+
+    def fine_tuned(self) -> tuple[Tensors, dict[str, float]]:
+        """The tensors and scores after a whole run on our data alone. The model is then put back."""
+        adapter, task = self._adapter, self._task
+        assert adapter
+        tensors, optimizer, local = adapter.tensors(), adapter.optimizer_state(), adapter.local_state()
+        trained, budget, self._steps = 0, self._epochs * task.samples, 0
+        try:
+            while trained < budget:
+                trained += self.step(trained / budget)[0]
+            private = under(PRIVATE_PREFIX, dict(adapter.local_state().tensors))
+            return {**adapter.tensors(), **private}, self.score(None).figures.metrics
+        finally:
+            adapter.load(tensors)
+            adapter.load_optimizer(optimizer)
+            adapter.load_local(local)
 
     def train(self, session: Session, after_step: Callable[[], object]) -> None:
         """Trains until the fleet's budget is spent, evaluating and recording the loss now and then."""

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import threading
-from functools import partial
 from pathlib import Path
 from typing import Iterator, NoReturn
 
@@ -19,10 +18,11 @@ from gossipfl.data.watch import Watcher
 from gossipfl.device.out_of_memory import is_out_of_memory
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.net.interfaces import check_interfaces
+from gossipfl.node.reports.outcome import Outcome
 from gossipfl.observe.logs import Log
 from gossipfl.options.definitions import NodeOptions, TaskOptions
-from gossipfl.store.folder import model_file_at
-from gossipfl.store.model_file import ModelFile, read_model
+from gossipfl.store.folder import model_file_at, read_whole_model
+from gossipfl.store.model_file import ModelFile
 from gossipfl.tasks.callbacks import RunCallbacks
 from gossipfl.tasks.torch_import import require_torch
 from gossipfl.tasks.yolo import find_yaml, holds_detector, is_detector
@@ -106,6 +106,7 @@ def _run_in_our_loop(
     from gossipfl.tasks.classify.task import BuiltinTask
     from gossipfl.tasks.devices import choose_device, describe_device
     from gossipfl.tasks.loop import Loop
+    from gossipfl.tasks.personalise import personalise
     from gossipfl.tasks.skipping import NoSampleLoadsError
     from gossipfl.tasks.task_file import FileTask, report_errors_in
 
@@ -133,7 +134,13 @@ def _run_in_our_loop(
 
         if node.watch and options.data:
             stack.enter_context(Watcher([options.data], on_change))
-        loop = Loop(tasks.first(session, changed, callbacks.say))
+        loop = Loop(tasks.first(session, changed, callbacks.say), options.private)
+
+        def on_outcome(outcome: Outcome) -> None:
+            callbacks.on_finish(session, outcome)
+            if options.personalise and not outcome.left_early:
+                callbacks.say("Personal", personalise(session, loop, outcome))
+
         undecided = None
         session.enrol(loop.enrolment(options.epochs))
         while True:
@@ -146,7 +153,7 @@ def _run_in_our_loop(
                     loop.take(tasks.when_loadable(error, changed))
                 session.enrol(loop.enrolment(options.epochs))
                 continue
-            turn = session.finish(partial(callbacks.on_finish, session))
+            turn = session.finish(on_outcome)
             if turn is Next.EXIT:
                 return
             if turn is Next.ENROL:
@@ -190,7 +197,7 @@ def _supplied_weights(model: str | None) -> ModelFile | None:
     """The model file that --model names, if it is a path rather than a built-in model's name."""
     if not model or not _is_path(model):
         return None
-    return read_model(model_file_at(Path(model).expanduser()))
+    return read_whole_model(model_file_at(Path(model).expanduser()))
 
 
 def _check_task_file(path: Path, options: TaskOptions, start: ModelFile | None) -> None:

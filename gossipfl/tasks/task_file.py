@@ -36,8 +36,10 @@ from gossipfl.tasks.devices import to_device
 from gossipfl.tasks.loop import Task, default_optimizer
 from gossipfl.tasks.scores import Batch, score
 from gossipfl.tasks.skipping import Failure, GuardedDataset, NoSampleLoadsError, SkippingLoader
+from gossipfl.tasks.worker_errors import own_message, worker_lost
 
 _MODULE_NAME = "gossipfl_task"
+_LONE_SAMPLE = "A batch of one ends each pass, and BatchNorm refuses it. drop_last=True does the same."
 _MAX_WORKERS = 4  # each is a process, and a Jetson has little memory
 
 
@@ -53,8 +55,9 @@ def report_errors_in(path: Path) -> Iterator[None]:
         lines = [frame.lineno for frame in frames if Path(frame.filename) == path.absolute()]
         line = lines[-1] if lines else error.lineno if isinstance(error, SyntaxError) else None
         place = f"{path}, line {line}" if line else path
+        cure = "Give its DataLoader num_workers=0, or in Docker use --ipc=host. " * worker_lost(error)
         raise UsageError(
-            f"{place}: {type(error).__name__}: {' '.join(str(error).split())} "
+            f"{place}: {type(error).__name__}: {own_message(error)} {cure}"
             "(--log-level debug shows the traceback)"
         ) from error
 
@@ -164,7 +167,14 @@ class FileTask:
         def batches() -> Iterator[Batch]:
             torch.seed()  # nodes start from one seed, and must not shuffle alike
             while True:
-                yield from (_on_device(batch, device) for batch in train_pass())
+                for index, batch in enumerate(_on_device(each, device) for each in train_pass()):
+                    if not (
+                        index and len(batch[1]) == 1 and train.batch_size != 1 and _has_batch_norm(model)
+                    ):
+                        yield batch
+                    elif _LONE_SAMPLE not in self._skipped:
+                        self._skipped.add(_LONE_SAMPLE)
+                        self._session.log.warning("batch skipped", detail=_LONE_SAMPLE)
 
         def evaluate(among: Sequence[str] | None) -> Evaluation:
             if self._own_score:
@@ -191,6 +201,7 @@ class FileTask:
             data_id=None if names.get("data_id") is None else data_name(f"{names['data_id']} {part}"),
             supplied=self._supplied,
             clipped="optimizer" not in names,
+            share="trainable" if _is_text(names.get("share"), "trainable") else "all",
             sample_ids=sample_ids,
         )
         return task, fingerprint
@@ -226,6 +237,14 @@ def _execute(path: Path) -> dict[str, Any]:
     sys.path.insert(0, str(path.absolute().parent))
     exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
     return vars(module)
+
+
+def _is_text(value: object, text: str) -> bool:
+    return isinstance(value, str) and value == text
+
+
+def _has_batch_norm(model: torch.nn.Module) -> bool:
+    return any(isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) for layer in model.modules())
 
 
 def _is_maker(defined: Any) -> bool:

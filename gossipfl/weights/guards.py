@@ -56,6 +56,12 @@ def check_optimizer(state: Mapping[str, Array], peak_of: JointPeak) -> None:
     check(np.array(peak_of(state, list(state))), MAX_BUFFER, "the optimizer's state")
 
 
+def check_local(state: Mapping[str, Array]) -> None:
+    """Only for NaN, as a mask or a scheduler's best score may rightly be infinite."""
+    if any(array.dtype.kind == "f" and np.isnan(peak(array)) for array in state.values()):
+        raise UnsoundError("a private tensor, or one in `state`, has become NaN")
+
+
 def check_replacement(ours: float, theirs: float) -> None:
     """Compares the largest weights of our model and of one, about as far trained, that is to replace it."""
     if theirs > max(_ORDINARY_WEIGHT, _OUTLIER_RATIO * ours):

@@ -56,6 +56,8 @@ class Layout:
     tensors: Annotated[Tuple[TensorSpec, ...], Meta(max_length=MAX_TENSORS)]  # sorted by name
     classes: Annotated[Tuple[str, ...], Meta(max_length=MAX_TEXT_BYTES // 4)] = ()
     recipe: str = ""  # a built-in task's JSON account of its model and inputs
+    # The name and hash of each frozen tensor that is left out
+    base: Annotated[Tuple[Tuple[str, str], ...], Meta(max_length=MAX_TENSORS)] = ()
 
     def __post_init__(self) -> None:
         """Refuses at the start what no peer would accept, and no checkpoint could hold."""
@@ -82,7 +84,10 @@ class Layout:
         return self.size <= _SMALL_VALUES
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(msgspec.to_builtins(self)).encode()).hexdigest()[:16]
+        fields = msgspec.to_builtins(self)
+        if not self.base:  # as in the first release
+            del fields["base"]
+        return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
 
     def fits(self, tensors: Mapping[str, Array]) -> bool:
         shapes = {name: array.shape for name, array in tensors.items()}
@@ -95,6 +100,7 @@ class Layout:
         return [
             *_class_differences(self.classes, theirs.classes, owner),
             *_tensor_differences(self.tensors, theirs.tensors, owner),
+            *_base_differences(dict(self.base), dict(theirs.base), owner),
             *_recipe_differences(self.recipe, theirs.recipe, owner),
         ]
 
@@ -137,6 +143,14 @@ def _tensor_differences(ours: Sequence[TensorSpec], theirs: Sequence[TensorSpec]
     if changed:
         found.append(listing(changed, quoted=False))
     return [f"{owner} has other tensors: {'; '.join(found)}."] if found else []
+
+
+def _base_differences(ours: Mapping[str, str], theirs: Mapping[str, str], owner: str) -> list[str]:
+    if bool(ours) != bool(theirs):
+        return [f'Only {"this node" if ours else owner} has share="trainable".']
+    changed = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    found = [f"other values in {listing(changed)}"] * bool(changed) + _one_sided(list(ours), list(theirs))
+    return [f"{owner} has another frozen base: {'; '.join(found)}."] if found else []
 
 
 def _recipe_differences(ours: str, theirs: str, owner: str) -> list[str]:

@@ -17,8 +17,8 @@ Copier = Callable[[Mapping[str, Array], Mapping[str, Array]], Mapping[str, Array
 
 
 @dataclass(frozen=True)
-class OptimizerState:
-    """An optimizer's state as JSON and arrays, so that it needs no pickle."""
+class OutlinedState:
+    """An optimizer's state, or the like, as JSON and arrays, so that it needs no pickle."""
 
     outline: str = ""  # JSON that refers to `tensors` by name; empty when there is no state
     tensors: Mapping[str, Array] = field(default_factory=dict)
@@ -29,7 +29,10 @@ class Snapshot:
     """The model's tensors and the optimizer's state, at one moment."""
 
     tensors: Mapping[str, Array]  # on disk or a GPU, they are fetched at each look
-    optimizer: OptimizerState = field(default_factory=OptimizerState)
+    optimizer: OutlinedState = field(default_factory=OutlinedState)
+    local: OutlinedState = field(
+        default_factory=OutlinedState
+    )  # private tensors, and the objects of `state=`
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class LiveView:
     tensors: Mapping[str, Array]
     outline: str
     optimizer: Mapping[str, Array]
+    local_outline: str = ""
+    local: Mapping[str, Array] = field(default_factory=dict)
 
     def joint_peak(self, tensors: Mapping[str, Array], names: Sequence[str]) -> float:
         """For the guards. `tensors` is one of this view's two mappings."""
@@ -49,8 +54,9 @@ class LiveView:
 
     def copy_over(self, old: Snapshot, copier: Copier) -> Snapshot:
         """Reuses the old snapshot's memory, so that there are never two."""
-        optimizer = OptimizerState(self.outline, copier(self.optimizer, old.optimizer.tensors))
-        return Snapshot(copier(self.tensors, old.tensors), optimizer)
+        optimizer = OutlinedState(self.outline, copier(self.optimizer, old.optimizer.tensors))
+        local = OutlinedState(self.local_outline, copier(self.local, old.local.tensors) if self.local else {})
+        return Snapshot(copier(self.tensors, old.tensors), optimizer, local)
 
 
 def copied(tensors: Mapping[str, Array], room: Mapping[str, Array] | None = None) -> Tensors:

@@ -80,6 +80,13 @@ def declared_size(data: bytes) -> int:
     return header_end(data) + max((entry.data_offsets[1] for entry in entries if entry), default=0)
 
 
+def spans(data: bytes) -> dict[str, tuple[int, int]]:
+    """Where each tensor's bytes lie in the document, in that order. `data` need hold only the header."""
+    entries, start = _header(data, Dict[str, Optional[_Entry]]), header_end(data)
+    offsets = sorted((entry.data_offsets, name) for name, entry in entries.items() if entry)
+    return {name: (start + first, start + end) for (first, end), name in offsets if end > first}
+
+
 def header_end(data: bytes) -> int:
     """`data` need hold only the first LEAD_BYTES."""
     size, opens = int.from_bytes(data[:8], "little"), data[8:9] == b"{"

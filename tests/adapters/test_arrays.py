@@ -7,7 +7,7 @@ import pytest
 from gossipfl.adapters.factory import adapt
 from gossipfl.errors import UsageError
 from gossipfl.weights import tensor_bytes
-from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.snapshot import OutlinedState
 from tests.adapters.helpers import assert_mixing_averages, assert_same, mix, roles
 
 
@@ -86,7 +86,7 @@ def test_a_torch_optimizers_state_is_refused():
     adapter = adapt(model(1), None)
     adapter.load_optimizer(adapter.optimizer_state())
     with pytest.raises(ValueError, match="no optimizer"):
-        adapter.load_optimizer(OptimizerState("[{}]"))
+        adapter.load_optimizer(OutlinedState("[{}]"))
 
 
 def test_arrays_need_no_torch():

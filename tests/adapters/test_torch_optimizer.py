@@ -9,7 +9,7 @@ from torch import nn, optim
 from gossipfl.adapters.factory import adapt
 from gossipfl.errors import UsageError
 from gossipfl.weights import tensor_bytes
-from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.snapshot import OutlinedState
 from tests.adapters.helpers import assert_same
 from tests.adapters.models import convnet, each_device, holding
 
@@ -51,7 +51,7 @@ class Run:
     def save(self):
         state = self.adapter.optimizer_state()
         stored = tensor_bytes.load(tensor_bytes.dump(state.tensors))
-        return self.adapter.tensors(), OptimizerState(state.outline, stored)
+        return self.adapter.tensors(), OutlinedState(state.outline, stored)
 
     def restore(self, saved):
         self.adapter.load(saved[0])
@@ -215,7 +215,7 @@ def test_a_damaged_outline_is_refused_and_changes_nothing(damage):
     assert_same(run.train(), twin.train())
     state = run.save()[1]
     with pytest.raises(ValueError, match=r"^(it is damaged|torch cannot load it) "):
-        run.adapter.load_optimizer(OptimizerState(damage(state.outline), state.tensors))
+        run.adapter.load_optimizer(OutlinedState(damage(state.outline), state.tensors))
     assert_same(run.train(), twin.train())
 
 

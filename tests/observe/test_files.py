@@ -10,7 +10,7 @@ from tests.shortages import disk_full
 
 def test_metrics_have_one_header_and_blanks_for_what_was_not_measured(tmp_path):
     path = tmp_path / "metrics.csv"
-    append_row(path, {"seconds": 1, "loss": 0.123456789, "unknown": 5})
+    append_row(path, {"seconds": 1, "loss": 0.123456789})
     append_row(path, {"seconds": 2.5, "accuracy": 0.0, "bytes_sent": 12_345_678_901})
     rows = list(csv.DictReader(path.read_text().splitlines()))
     assert tuple(rows[0]) == COLUMNS
@@ -36,7 +36,7 @@ def test_a_crash_dump_holds_the_error_the_state_and_the_stacks(tmp_path):
     assert "test_a_crash_dump_holds" in "".join(line for stack in dump["threads"].values() for line in stack)
 
 
-def test_a_file_begun_with_fewer_columns_keeps_them(tmp_path):
+def test_a_file_begun_with_fewer_columns_keeps_their_order(tmp_path):
     path = tmp_path / "metrics.csv"
     path.write_text(
         "seconds,progress,samples_trained,peers,exchanges,bytes_sent,loss,val_loss,accuracy,macro_f1\n"

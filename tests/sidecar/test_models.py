@@ -20,7 +20,7 @@ from gossipfl.weights import moments
 from gossipfl.weights.layout import Layout
 from gossipfl.weights.low_rank import Factoring
 from gossipfl.weights.pull import Pull
-from gossipfl.weights.snapshot import OptimizerState
+from gossipfl.weights.snapshot import OutlinedState
 from testbed.processes import wait_until
 from tests.adapters.helpers import assert_mixing_averages, assert_same, low_rank_pulls, pulls
 from tests.adapters.models import convnet, each_device, holding
@@ -126,8 +126,8 @@ def test_optimizer_state_moves_to_and_from_an_ordinary_node(behind_client, kind,
     assert_holds(trained)
     train(models[0], ours)
     for unusable in (
-        OptimizerState(),
-        OptimizerState(trained.outline.replace("[8]", "[9]"), trained.tensors),
+        OutlinedState(),
+        OutlinedState(trained.outline.replace("[8]", "[9]"), trained.tensors),
     ):
         remote.load_optimizer(trained)
         remote.load_optimizer(unusable)
@@ -141,7 +141,7 @@ def test_a_state_that_is_nested_too_deep_is_not_used(behind_client, capsys):
     remote, _ = behind_client(model, optimizer)
     untrained = remote.view().outline
     deep = {"dict": [[0, {"dict": [["history", json.loads("[" * 40 + "]" * 40)]]}]]}
-    remote.load_optimizer(OptimizerState(json.dumps([{**json.loads(untrained)[0], "state": deep}])))
+    remote.load_optimizer(OutlinedState(json.dumps([{**json.loads(untrained)[0], "state": deep}])))
     assert remote.view().outline == untrained and "nested over 32 deep" in capsys.readouterr().err
 
 
@@ -173,7 +173,7 @@ def test_a_loaded_step_count_moves_to_its_parameters_device(behind_client, setti
     remote, _ = behind_client(nn.Linear(1, 1), optimizer)
     state = {"dict": [[0, {"dict": [["step", {"tensor": "0"}]]}]]}
     outline = json.dumps([{**json.loads(remote.view().outline)[0], "state": state}])
-    remote.load_optimizer(OptimizerState(outline, {"0": np.ones((), np.float32)}))
+    remote.load_optimizer(OutlinedState(outline, {"0": np.ones((), np.float32)}))
     wait_until(
         lambda: parameter in optimizer.state and optimizer.state[parameter]["step"].is_meta, "the move"
     )

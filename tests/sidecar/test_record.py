@@ -85,7 +85,7 @@ def test_a_loss_tensor_is_read_only_when_it_is_shown_and_keeps_no_graph(device, 
 def test_a_loop_that_diverges_is_not_stopped_and_shows_its_loss_again_afterwards():
     held = metrics.MetricBuffer()
     held.add({"loss": torch.tensor(math.nan), "val_loss": math.inf, "accuracy": math.nan, "macro_f1": 0})
-    assert held.take() == {"macro_f1": 0}
+    assert [name for name, value in held.take().items() if math.isfinite(value)] == ["macro_f1"]
     held.add({"loss": 2})
     assert held.take() == {"loss": 2}
 
@@ -93,7 +93,7 @@ def test_a_loop_that_diverges_is_not_stopped_and_shows_its_loss_again_afterwards
 @pytest.mark.parametrize(
     ("given", "kind", "text"),
     [
-        ({"acc": 0.5}, TypeError, 'no figure "acc". It takes loss, val_loss, accuracy'),
+        ({"a\nb": 0.5}, UsageError, "1 to 64 printable characters"),
         ({"accuracy": 93.5}, UsageError, "accuracy as a share from 0 to 1, not 93.5"),
         ({"mAP50": -1}, UsageError, "from 0 to 1"),
         ({"val_loss": "0.5"}, UsageError, "a single number as val_loss, not '0.5'"),

@@ -2,7 +2,7 @@ import numpy as np
 
 from gossipfl.protocol.provenance import Provenance
 from gossipfl.store.checkpoints import Checkpoint, Totals
-from gossipfl.weights.snapshot import OptimizerState, Snapshot
+from gossipfl.weights.snapshot import OutlinedState, Snapshot
 from tests.protocol.helpers import OURS, finished, trained
 from tests.weights.helpers import layout_of
 
@@ -13,7 +13,7 @@ def checkpoint(work):
         layout_of({"w": (2, 3), "empty": (0, 2)}, unmixed={"count": ()}, classes=("hat", "é")),
         finished(trained(Provenance(OURS), f=work), "cd", epochs=1.5),
         Totals(work, 3, 4000, 5.5),
-        Snapshot(tensors, OptimizerState('[{"tensor": "0"}]', {"0": np.ones((3, 2), np.float32)})),
+        Snapshot(tensors, OutlinedState('[{"tensor": "0"}]', {"0": np.ones((3, 2), np.float32)})),
     )
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from gossipfl.weights.snapshot import LiveView, OptimizerState, Snapshot, copied
+from gossipfl.weights.snapshot import LiveView, OutlinedState, Snapshot, copied
 
 
 def test_a_snapshot_reuses_the_old_ones_memory_where_it_fits_and_may():
@@ -12,7 +12,7 @@ def test_a_snapshot_reuses_the_old_ones_memory_where_it_fits_and_may():
     momentum = {"0": np.zeros((), np.float32)}
 
     view = LiveView(live, "outline", {"0": np.ones((), np.float32)})
-    snapshot = view.copy_over(Snapshot(old, OptimizerState("", momentum)), copied)
+    snapshot = view.copy_over(Snapshot(old, OutlinedState("", momentum)), copied)
 
     assert [name for name in names if old[name].any()] == ["fits"] and snapshot.tensors["fits"] is old["fits"]
     assert snapshot.optimizer.tensors["0"] is momentum["0"] and momentum["0"] == 1

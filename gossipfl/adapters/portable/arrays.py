@@ -1,6 +1,6 @@
 """A dict of NumPy arrays as a model."""
 
-from typing import Any, Iterable, Mapping, Tuple
+from typing import Any, Collection, Iterable, Mapping, Optional, Tuple
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from gossipfl.errors import UsageError
 class ArraysModel(Model):
     """Float arrays are weights; the others move only with a whole model."""
 
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
+    def __init__(self, arrays: Mapping[str, Array], only: Optional[Collection[str]] = None) -> None:
         self._arrays = arrays
         for name, array in arrays.items():
             _check_array(name, array)
-        self.shapes = {name: arrays[name].shape for name in sorted(arrays)}
-        first_names = {id(arrays[name]): name for name in sorted(arrays, reverse=True)}
+        self.shapes = {name: arrays[name].shape for name in sorted(arrays if only is None else only)}
+        first_names = {id(arrays[name]): name for name in sorted(self.shapes, reverse=True)}
         weights = {name for name in first_names.values() if arrays[name].dtype.kind == "f"}
         self.roles = {name: WEIGHT if name in weights else UNMIXED for name in self.shapes}
 

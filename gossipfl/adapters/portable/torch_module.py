@@ -1,7 +1,7 @@
 """A torch.nn.Module as a model, on any device, in any float type and memory format."""
 
 import itertools
-from typing import Any, Collection, Dict, Iterable, List, Mapping, Sequence, Set, Tuple
+from typing import Any, Collection, Dict, Iterable, List, Mapping, Optional, Sequence, Set, Tuple
 
 from gossipfl.adapters.portable.model import (
     BUFFER,
@@ -29,14 +29,17 @@ _MAX_MIXED = {WEIGHT: 1e9, BUFFER: 1e30}
 class TorchModel(Model):
     """The dense tensors of a module's state dict, with its optimizers and BatchNorm layers."""
 
-    def __init__(self, module: "torch.nn.Module", optimizer: Any) -> None:
+    def __init__(
+        self, module: "torch.nn.Module", optimizer: Any, only: Optional[Collection[str]] = None
+    ) -> None:
         self._module = module
-        self._optimizers = Optimizers(optimizer)
-        self.has_moments = self._optimizers.has_moments
         state = module.state_dict(keep_vars=True)
-        keys = {name: key for key, name in _plain_names(module).items() if _is_dense(key, state[key])}
+        names = {key: name for key, name in plain_names(module).items() if only is None or name in only}
+        keys = {name: key for key, name in names.items() if _is_dense(key, state[key])}
+        self._optimizers = Optimizers(optimizer)  # after that check, as it reads the parameters' shapes
+        self.has_moments = self._optimizers.has_moments
         self.index = TensorIndex(module, keys)
-        self.skipped = sorted(set(state) - set(keys.values()))
+        self.skipped = sorted(set(names) - set(keys.values()))
         self.on_cpu = all(state[key].device.type == "cpu" for key in keys.values())
         self.shapes, self.roles, seen = {}, {}, set()
         for name, key in sorted(keys.items()):
@@ -219,7 +222,7 @@ def _batch_norm_layers(model: "torch.nn.Module", names: Mapping[str, str]) -> Di
     return layers
 
 
-def _plain_names(model: "torch.nn.Module") -> Dict[str, str]:
+def plain_names(model: "torch.nn.Module") -> Dict[str, str]:
     """Each state dict key without the levels that `torch.compile` and `DataParallel` add."""
     wrapped = {
         f"{path}.module".lstrip(".")

@@ -45,6 +45,8 @@ class LiveModel:
         self._rule.model_replaced(diverged=diverged)
         if with_optimizer:
             self._adapter.load_optimizer(snapshot.optimizer)
+        if diverged and snapshot.local.outline:
+            self._adapter.load_local(snapshot.local)
 
     def capture(self, old: Snapshot, copier: Copier) -> Capture | guards.UnsoundError | OSError:
         """Copies the model over `old`, if it is sound. Errors are returned, as they are not the trainer's."""
@@ -54,12 +56,17 @@ class LiveModel:
             largest = guards.check_model(self._layout, live.tensors, live.joint_peak)
             self._check_leap(largest)
             guards.check_optimizer(live.optimizer, live.joint_peak)
+            guards.check_local(live.local)
         except guards.UnsoundError as error:
             return error.with_traceback(None)
         try:
             stepped = self._mailbox.samples > self._loaded_at
             self._largest = largest if stepped else None
-            size = 4 * self._layout.size + live.optimizer_bytes()
+            size = (
+                4 * self._layout.size
+                + live.optimizer_bytes()
+                + sum(each.nbytes for each in live.local.values())
+            )
             return Capture(live.copy_over(old, copier), size, clock() - began, stepped)
         except OSError as error:
             return error.with_traceback(None)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from gossipfl.adapters.portable.sharing import PRIVATE_PREFIX
 from gossipfl.errors import UsageError
 from gossipfl.node.model.enrolment import Enrolment
 from gossipfl.node.model.files import ModelFiles
@@ -22,7 +23,11 @@ from gossipfl.store.model_file import ModelFile
 from gossipfl.store.sample_ids import SampleIds
 from gossipfl.weights import guards
 from gossipfl.weights.layout import MAX_VALUES, Layout, Role
-from gossipfl.weights.snapshot import OptimizerState, Snapshot, start_id
+from gossipfl.weights.snapshot import OutlinedState, Snapshot, start_id
+from gossipfl.weights.tensor_bytes import under
+
+_SHARE_LESS = 'With share="trainable", frozen tensors are neither copied, sent nor saved.'
+_LARGE_BASE = 2**20  # values
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Opening:
 
     enrolment: Enrolment
     checkpoint: Checkpoint  # matches the live model
-    untrained_optimizer: OptimizerState
+    untrained_optimizer: OutlinedState
     sample_ids: SampleIds
     result_file: bytes = b""  # if the checkpoint is of a finished round
 
@@ -45,7 +50,9 @@ def read_stored(folder: StateFolder, log: Log) -> Checkpoint | None:
 
 def check_size(layout: Layout) -> None:
     if layout.size > MAX_VALUES:
-        raise UsageError(f"The model has {layout.size:,} values, and the limit is {MAX_VALUES:,} (2 GiB).")
+        raise UsageError(
+            f"The model has {layout.size:,} values, and the limit is {MAX_VALUES:,} (2 GiB). " + _SHARE_LESS
+        )
 
 
 def open_model(
@@ -55,14 +62,22 @@ def open_model(
     new = _as_given(enrolment, folder)
     for note in enrolment.adapter.notes:
         log.warning("model partly shared", detail=note)
-    given = new.checkpoint.provenance
+    layout, given, frozen = new.checkpoint.layout, new.checkpoint.provenance, set(enrolment.adapter.frozen())
+    untrained = sum(spec.size for spec in layout.tensors if spec.name in frozen)
+    if untrained > max(layout.size / 2, _LARGE_BASE) and not layout.recipe:
+        log.warning(
+            "mostly frozen", detail=f"{untrained:,} of {layout.size:,} values are frozen. {_SHARE_LESS}"
+        )
     if stored and not fresh:
         if enrolment.supplied and not stored.provenance.lineage.start.startswith(given.lineage.start):
-            log.warning("weights not used", detail="The stored run goes on. To start from them, add --fresh.")
+            log.warning(
+                "weights not used",
+                detail="The stored run goes on. To start from them, add --fresh (fresh=True).",
+            )
         try:
             opening = _resume(new, stored, folder, log)
         except ValueError:
-            differences = " ".join(new.checkpoint.layout.differences(stored.layout, "The stored run"))
+            differences = " ".join(layout.differences(stored.layout, "The stored run"))
             raise UsageError(
                 f"{folder.shown} holds a run of another model. {differences} "
                 "Choose another --name, or set it aside with --fresh (fresh=True)."
@@ -91,6 +106,9 @@ def reopen_model(enrolment: Enrolment, last: Opening, folder: StateFolder, log: 
     new, stored = _as_given(enrolment, folder), last.checkpoint
     if enrolment.adapter is last.enrolment.adapter:
         new = replace(new, untrained_optimizer=last.untrained_optimizer)
+        stored = replace(
+            stored, snapshot=replace(stored.snapshot, local=OutlinedState())
+        )  # the live one stands
     try:
         return _resume(new, stored, folder, log, last.result_file)
     except ValueError:
@@ -101,11 +119,11 @@ def reopen_model(enrolment: Enrolment, last: Opening, folder: StateFolder, log: 
 
 def _as_given(enrolment: Enrolment, folder: StateFolder) -> Opening:
     adapter = enrolment.adapter
-    layout = Layout(adapter.specs, enrolment.classes, enrolment.recipe)
+    layout = Layout(adapter.specs, enrolment.classes, enrolment.recipe, adapter.base_hashes)
     check_size(layout)
     if not any(spec.size and spec.role is not Role.UNMIXED for spec in layout.tensors):
         raise UsageError("The model has no floating-point tensors, so there is nothing to average.")
-    snapshot = Snapshot(adapter.tensors(), adapter.optimizer_state())
+    snapshot = Snapshot(adapter.tensors(), adapter.optimizer_state(), adapter.local_state())
     for array in snapshot.optimizer.tensors.values():
         array.flags.writeable = False  # it stays the untrained state, so no later snapshot may reuse it
     try:
@@ -125,12 +143,15 @@ def _resume(
 ) -> Opening:
     """Raises ValueError if the stored model is neither of our layout, nor can be grown to it."""
     adapter, layout, provenance = new.enrolment.adapter, new.checkpoint.layout, stored.provenance
-    files, snapshot = ModelFiles(layout, new.enrolment.grow), stored.snapshot
+    files, snapshot, local = ModelFiles(layout, new.enrolment.grow), stored.snapshot, stored.snapshot.local
     if stored.layout != layout:
         if (stored.layout.classes, stored.layout.recipe) == (layout.classes, layout.recipe):
             raise ValueError("its tensors differ")
         grown = files.fit(ModelFile(dict(snapshot.tensors), stored.layout.classes, stored.layout.recipe))
         snapshot = Snapshot(grown, new.untrained_optimizer)
+        if new.enrolment.grow and (private := under(PRIVATE_PREFIX, dict(local.tensors))):
+            private = new.enrolment.grow(ModelFile(private, stored.layout.classes, stored.layout.recipe))
+            local = replace(local, tensors={PRIVATE_PREFIX + name: each for name, each in private.items()})
         log.info("model grown", classes=len(layout.classes))
     if provenance.result:
         result_file = result_file or _result_file(stored, provenance.result, folder)
@@ -141,6 +162,9 @@ def _resume(
         else:
             provenance = provenance.without_result()
     adapter.load(snapshot.tensors)
+    if local.outline:
+        adapter.load_local(local)
+    snapshot = replace(snapshot, local=local if local.outline else new.checkpoint.snapshot.local)
     try:
         adapter.load_optimizer(snapshot.optimizer)
     except ValueError as error:

@@ -64,7 +64,9 @@ class Saver:
         """No more checkpoints are written."""
         self._stopped = True
 
-    async def write_model(self, data: bytes) -> None:
+    async def write_model(self, data: bytes, private: bytes) -> None:
+        if private:
+            await self._write_result(partial(_write_if_different, self._folder.private, private))
         await self._write_result(partial(_write_if_different, self._folder.model, data))
 
     async def write_report(self, fields: dict[str, Any]) -> None:

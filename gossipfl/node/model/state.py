@@ -7,9 +7,11 @@ import math
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from typing import Callable, Mapping
 
 from msgspec import structs
 
+from gossipfl.adapters.portable.sharing import PRIVATE_PREFIX
 from gossipfl.node.mailbox import Mailbox, TrainerAwayError
 from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.model import saving
@@ -26,7 +28,7 @@ from gossipfl.protocol.records import Member, State
 from gossipfl.store.checkpoints import Checkpoint
 from gossipfl.weights import guards
 from gossipfl.weights.snapshot import Copier, Snapshot, copied
-from gossipfl.weights.tensor_bytes import Tensors
+from gossipfl.weights.tensor_bytes import Array, Tensors, under
 
 MIN_CAPTURE_SECONDS = 1.0
 CAPTURE_SHARE = 0.002  # of one core's time
@@ -152,6 +154,17 @@ class ModelState:
             provenance=structs.replace(self._good.provenance, history=live.history, ledger=live.ledger),
         )
 
+    async def with_tensors(self, work: Callable[[Mapping[str, Array]], bytes]) -> bytes:
+        """Runs `work` on the good snapshot's, off the event loop."""
+        async with self.in_use:
+            return await self._runtime.offload(work, self._good.snapshot.tensors)
+
+    async def private_file(self) -> bytes:
+        """A model file of the private tensors. Empty if there are none."""
+        async with self.in_use:
+            private = under(PRIVATE_PREFIX, dict(self._good.snapshot.local.tensors))
+            return (await self._runtime.offload(self._files.dump, private))[0] if private else b""
+
     async def export(self) -> tuple[Provenance, bytes]:
         """Our model, for a peer."""
         async with self.in_use:
@@ -166,7 +179,7 @@ class ModelState:
         if self.diverged:
             self._recovered_at = self._runtime.now()
         optimizer = self._good.snapshot.optimizer if keep_optimizer else self._untrained_optimizer
-        self._good = replace(self._good, snapshot=Snapshot(tensors, optimizer))
+        self._good = replace(self._good, snapshot=Snapshot(tensors, optimizer, self._good.snapshot.local))
         self._ring.clear()
         self._install(with_optimizer=not keep_optimizer)
         self._loading = self._mailbox.submit(lambda: self._mailbox.samples)

@@ -104,12 +104,13 @@ class Results:
         return outcome
 
     async def _write_model(self, data: bytes) -> None:
+        private = await self._model.private_file()
         try:
-            await self._saver.write_model(data)
+            await self._saver.write_model(data, private)
         except GossipError:
             if not await self._archive.make_room(len(data)):
                 raise
-            await self._saver.write_model(data)
+            await self._saver.write_model(data, private)
 
     def _subject(self) -> object:
         return self._ancestry.lineage, self._ancestry.result

@@ -19,4 +19,4 @@ neither for the network nor for the sidecar.
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.sidecar.client.node import Node, join
 
-__all__ = ["GossipError", "Node", "UsageError", "join"]
+__all__ = ["GossipError", "Node", "UsageError", "join", "lightning_callback", "transformers_callback"]

@@ -5,17 +5,18 @@ import sys
 from typing import Any
 
 from gossipfl.adapters.portable.model import UNMIXED, Model
+from gossipfl.adapters.portable.sharing import Unshared
 from gossipfl.sidecar.wire import Message, Named, group_of, pack, prefixed
 
 
 class CommandHandler:
     """Describes, reads and changes the model for the sidecar. It is used only in the trainer's thread."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, unshared: Unshared) -> None:
         self.learning_rate = 0.0  # at the last step
         self.resets = 0  # steps in a row that found held BatchNorm layers back in training mode
         self.lead = 0  # steps since the last pull
-        self._model = model
+        self._model, self._unshared = model, unshared
         self._holding = False
         # The sidecar's opaque note of the run that the live model belongs to, for the next one to go on from.
         self._resume_token: Named = {}
@@ -33,6 +34,8 @@ class CommandHandler:
             "on_cpu": model.on_cpu,
             "multiplies": True,
             "has_moments": model.has_moments,
+            "base": self._unshared.base_hashes,
+            "has_local": self._unshared.has_local,
         }
 
     def after_step(self) -> None:
@@ -47,24 +50,31 @@ class CommandHandler:
             self._model.wait_for_device()
 
     def state(self, request: Message, **progress: Any) -> Any:
-        """The packed answer to a `read` of "products", "moments", "mixed", "all" or "first"."""
+        """The packed answer to a `read` of "products", "moments", "mixed", "local", "all" or "first"."""
         model, fields, what = self._model, request.fields, request.fields["what"]
         outline, optimizer = model.optimizer_view() if what == "all" else ("", {})
+        local_outline, local = self._unshared.local_view() if what in ("all", "local") else ("", {})
         if what == "products":
             left, right = (group_of(group, request.arrays) for group in ("left", "right"))
             by_right, by_left, whole = model.project(left, right, fields["whole"])
             arrays = prefixed(by_right=by_right, by_left=by_left, model=whole)
+        elif what == "local":
+            arrays = prefixed(local=local)
         elif what == "moments":
             arrays = dict(model.second_moments(fields["matrices"], fields["vectors"]))
         else:
             live = {n: a for n, a in model.arrays().items() if what != "mixed" or model.roles[n] != UNMIXED}
             arrays = {
-                **prefixed(model=live, optimizer=optimizer),
+                **prefixed(model=live, optimizer=optimizer, local=local),
                 **(self._resume_token if what == "first" else {}),
             }
-        return pack(
-            "state", {"id": fields["id"], "outline": outline, "frozen": model.frozen(), **progress}, arrays
-        )
+        header = {
+            "id": fields["id"],
+            "outline": outline,
+            "local_outline": local_outline,
+            "frozen": model.frozen(),
+        }
+        return pack("state", {**header, **progress}, arrays)
 
     def handle(self, message: Message) -> None:
         """Passes over the kinds that do not change the model."""
@@ -83,7 +93,11 @@ class CommandHandler:
             self._model.end_extrapolation()
         elif kind == "load":
             self._resume_token = {}
-            self._model.load(arrays)
+            self._unshared.load_shared(self._model, arrays)
+        elif kind == "load_local":
+            self._unshared.load_local(fields["outline"], arrays)
+        elif kind == "write_peft_folder":
+            self._unshared.write_peft_folder(fields["folder"])
         elif kind == "load_optimizer":
             if not (fields["outline"] and self._load_optimizer(fields["outline"], arrays)):
                 self._load_optimizer(*self._first_optimizer)

@@ -5,7 +5,7 @@ import math
 import os
 import queue
 import time
-from typing import Any, Dict, List, Mapping, Optional, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Tuple
 
 from gossipfl.adapters.portable.arguments import (
     NO_ROUND,
@@ -15,11 +15,20 @@ from gossipfl.adapters.portable.arguments import (
     round_arguments,
     sample_count,
 )
-from gossipfl.adapters.portable.arrays import ArraysModel
+from gossipfl.adapters.portable.batches import until_done
+from gossipfl.adapters.portable.lightning_trainer import make_lightning_callback
 from gossipfl.adapters.portable.metrics import MetricBuffer
 from gossipfl.adapters.portable.model import Model
+from gossipfl.adapters.portable.sharing import (
+    SHARE_ALL,
+    Sharing,
+    Unshared,
+    check_model_kind,
+    divide_arrays,
+    divide_torch,
+)
 from gossipfl.adapters.portable.torch_arrays import is_torch_module
-from gossipfl.adapters.portable.torch_module import TorchModel
+from gossipfl.adapters.portable.transformers_trainer import make_transformers_callback
 from gossipfl.adapters.portable.user_scores import Scorer, scorer_of
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.sidecar.client.commands import CommandHandler, say
@@ -42,6 +51,9 @@ def join(
     pretrained: bool = False,
     evaluate: Any = None,
     max_lead: Optional[int] = None,
+    share: str = "all",
+    private: Iterable[str] = (),
+    state: Optional[Mapping[str, Any]] = None,
     socket: Any = None,
     sidecar_timeout: float = 60,
     **options: Any,
@@ -62,13 +74,16 @@ def join(
         evaluate: Takes the model and returns a dict of numbers, which score each version. `samples` in it is
             the count of held-out samples. With `watch=True`, a worse version is held back.
         max_lead: `step()` waits rather than take more steps than this without an exchange.
+        share: "trainable" leaves frozen parameters out: they are never copied, sent or saved.
+        private: Patterns of tensors that are saved here and never sent, such as ["head.*"].
+        state: More objects to save and resume, each with a `state_dict`: {"ema": ema}.
         socket: The sidecar's socket. By default GOSSIPFL_SOCKET, or gossipfl.sock in the working folder.
         sidecar_timeout: How many seconds to wait for an absent sidecar, on entering and on leaving the block.
         options: Node options, such as `name`, `wait_for` and `fresh`. They override the sidecar's own.
     """
     if not (isinstance(sidecar_timeout, (int, float)) and sidecar_timeout > 0):
         raise UsageError(f"sidecar_timeout must be a number of seconds above 0, not {sidecar_timeout!r:.40}.")
-    handler = CommandHandler(_model_of(model, optimizer))
+    handler = CommandHandler(*_divided(model, optimizer, Sharing(share, private, state)))
     score = None if evaluate is None else scorer_of(evaluate, model)
     hello = {
         "model": handler.description(),
@@ -81,7 +96,17 @@ def join(
         "max_lead": max_lead,
         "options": options,
     }
-    return Node(handler, score, hello, os.path.abspath(socket_path(socket)), sidecar_timeout)
+    return Node(handler, score, hello, os.path.abspath(socket_path(socket)), sidecar_timeout, optimizer)
+
+
+def transformers_callback(**arguments: Any) -> Any:
+    """For Hugging Face's `Trainer(..., callbacks=[...])`. It takes the keyword arguments of `join`."""
+    return make_transformers_callback(join, arguments)
+
+
+def lightning_callback(**arguments: Any) -> Any:
+    """For Lightning's `Trainer(callbacks=[...])`. It takes the keyword arguments of `join`."""
+    return make_lightning_callback(join, arguments)
 
 
 class Node:
@@ -90,8 +115,15 @@ class Node:
     _connection: SidecarConnection
 
     def __init__(
-        self, handler: CommandHandler, score: Optional[Scorer], hello: Named, path: str, timeout: float
+        self,
+        handler: CommandHandler,
+        score: Optional[Scorer],
+        hello: Named,
+        path: str,
+        timeout: float,
+        optimizer: Any,
     ) -> None:
+        self._optimizer = optimizer
         self._handler = handler
         self._score = score
         self._hello = hello
@@ -156,11 +188,19 @@ class Node:
         while self._handler.lead >= (self._connection.status.get("max_lead") or math.inf):
             self._handle_next()
         while self._connection.status.get("paused"):
-            self._say_once("The board is too hot. Training goes on when it has cooled.")
+            self._say_once("Training is paused, by heat or by an order. The sidecar's log says which.")
             self._handle_next()
 
+    def batches(self, loader: Iterable[Any], *, schedule: bool = True) -> Iterator[Any]:
+        """Goes through `loader` again and again until the fleet's budget is spent, and calls `step` for you.
+
+        With `schedule`, the optimizer's rate warms up and then falls with the fleet's progress.
+        """
+        self._with_budget("batches()")
+        return until_done(self, loader, self._optimizer if schedule else None, lambda: self._samples)
+
     def record(self, **figures: Any) -> None:
-        """Shows figures such as `loss` and `accuracy` to the fleet, and in metrics.csv. It suits every step.
+        """Shows figures of any name, such as `loss`, to the fleet, and in metrics.csv. It suits every step.
 
         Every two seconds, the mean of `loss` and the latest of each other figure are passed on.
         """
@@ -319,6 +359,8 @@ class Node:
                 self._require("evaluate")
             if self._hello["max_lead"] is not None:
                 self._require("max_lead")
+            if self._hello["model"]["base"] or self._hello["model"]["has_local"]:
+                self._require("sharing")
         if message.kind == "evaluate" and self._score and raising:  # its time is no cost of gossip
             metrics, samples = self._score()
             reply(pack("scores", {"metrics": metrics, "samples": samples}))
@@ -349,16 +391,13 @@ class Node:
             say(text)
 
 
-def _model_of(model: Any, optimizer: Any) -> Model:
+def _divided(model: Any, optimizer: Any, sharing: Sharing) -> Tuple[Model, Unshared]:
     if is_keras_model(model):  # first, as on torch it is a torch.nn.Module too
         check_no_optimizer(optimizer, "a Keras model")
-        return KerasModel(model)
-    if is_torch_module(model):
-        return TorchModel(model, optimizer)
-    if isinstance(model, Mapping):
-        check_no_optimizer(optimizer, "a dict")
-        return ArraysModel(model)
-    raise UsageError(
-        "The model must be a torch.nn.Module, a Keras model or a dict of NumPy arrays, "
-        f"not {type(model).__name__}."
+        if sharing != SHARE_ALL:
+            raise UsageError("A Keras model is shared whole: it takes no `share`, `private` or `state`.")
+        return KerasModel(model), Unshared()
+    check_model_kind(model, optimizer, "a torch.nn.Module, a Keras model or a dict of NumPy arrays")
+    return (
+        divide_torch(model, optimizer, sharing) if is_torch_module(model) else divide_arrays(model, sharing)
     )

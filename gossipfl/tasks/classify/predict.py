@@ -15,8 +15,7 @@ from gossipfl.data.notes import Notes
 from gossipfl.data.recipe import Recipe
 from gossipfl.data.unlabelled import read_batches
 from gossipfl.errors import UsageError
-from gossipfl.store.folder import model_file_at
-from gossipfl.store.model_file import read_model
+from gossipfl.store.folder import model_file_at, read_whole_model
 from gossipfl.tasks.classify.models import build_model, load_weights, to_input
 
 
@@ -54,7 +53,7 @@ def predict(model_path: Path, inputs: Sequence[Path], device: str = "cpu") -> Pr
 
 
 def load_classifier(path: Path) -> tuple[nn.Module, Recipe, tuple[str, ...]]:
-    file = read_model(path)
+    file = read_whole_model(path)
     if not file.recipe or not file.classes:
         raise UsageError(
             f"{path} comes from a task file or your own loop, so gossipfl cannot rebuild its model. "
@@ -70,6 +69,7 @@ def load_classifier(path: Path) -> tuple[nn.Module, Recipe, tuple[str, ...]]:
     if differing := sorted({name for name, _ in expected.items() ^ found.items()}):
         raise UsageError(
             f"The tensors in {path} do not fit its {recipe.model} model: {some_quoted(differing, 3)}."
+            + " After --private, name the run's folder on a device." * (found.keys() < expected.keys())
         )
     # As float32, the models' own type, since an older torch takes no unsigned integers.
     with np.errstate(over="ignore"):

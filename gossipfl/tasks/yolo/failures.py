@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
 from gossipfl.device.out_of_memory import is_out_of_memory
 from gossipfl.errors import GossipError, UsageError
-
-_WORKER_LOST = re.compile(r"DataLoader worker \(pid|shared memory|unable to write to file </torch_")
+from gossipfl.tasks.worker_errors import own_message, worker_lost
 
 
 def explain_failure(error: Exception, *, started: bool) -> GossipError | None:
     """The error to show, or None if it looks like a bug. `started`: a batch has been trained on."""
-    text = str(error).strip()
-    if "\nOriginal Traceback" in text:  # from a loader's worker, whose message is the last line
-        text = text.splitlines()[-1]
-    reason = f"{' '.join(text.split()).rstrip('.'):.300}"
-    if _WORKER_LOST.search(text):
+    reason = f"{own_message(error).rstrip('.'):.300}"
+    if worker_lost(error):
         return GossipError(
             f"A process that loads images has failed, as it does when memory is short ({reason}). "
             "Add --yolo workers=0, or in Docker --ipc=host, and the run resumes where it was."

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gossipfl.api.session import Session
 from gossipfl.data.split import Share
+from gossipfl.errors import UsageError
 from gossipfl.observe.logs import Log
 from gossipfl.options.definitions import NodeOptions, TaskOptions
 from gossipfl.tasks.callbacks import RunCallbacks
@@ -18,6 +19,8 @@ def run_detection(
 ) -> None:
     from gossipfl.tasks.yolo.data.source import DetectionSource
 
+    if options.private or options.personalise:
+        raise UsageError("--private and --personalise do not work with Ultralytics' models. Drop them.")
     passed, source = parse_overrides(options), DetectionSource(file, share, log, watch=node.watch)
     require_torch()
     from gossipfl.tasks.devices import choose_device, describe_device

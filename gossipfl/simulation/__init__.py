@@ -1,0 +1,1 @@
+"""`gossipfl simulate`: real nodes on this machine's loopback, beside each node alone and pooled data."""
