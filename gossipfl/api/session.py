@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import gc
 import random
@@ -128,6 +129,18 @@ class Session:
             self.warn_of_cpu()
         self._enrolled, self._enrolment = True, enrolment
         self._wait(self._run.next_turn(standby=self._standby))
+
+    def await_supplied_weights(self, why: str) -> bool:
+        """Whether the model began from supplied weights, perhaps after a wait for a peer that has some."""
+        options, began = self.options, time.monotonic()
+        if not self._mailbox.status.supplied:
+            self.log.warning("waiting for weights", detail=f"{why} A peer that has them will pass them on.")
+        while not (status := self._mailbox.status).supplied:
+            patience = options.finish_timeout if status.supplier_near else options.timeout
+            if time.monotonic() - began > patience and not options.watch:
+                return False
+            self._wait(asyncio.sleep(0.1))
+        return True
 
     def data_changed(self) -> None:
         """Any thread may call it. `finish` returns `Next.ENROL` after the present round, or early in it."""

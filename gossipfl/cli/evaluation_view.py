@@ -28,6 +28,8 @@ def show_evaluation(figures: Figures, matrix: Sequence[Sequence[int]], used: str
         return
     say(f"Data     {words.counted(figures.samples, 'sample')}: {used}")
     say(f"Scores   {words.scores(figures.metrics) or 'none, as there is no box to find'}")
+    if not classes:
+        return
     say("")
     rows = [
         [

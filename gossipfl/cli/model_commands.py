@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import math
 import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Iterable
@@ -38,6 +41,13 @@ def _own_result(node: NodeOptions) -> Path:
     return folder
 
 
+def _task_file_among(paths: tuple[Path, ...]) -> tuple[Path | None, tuple[Path, ...]]:
+    found = next((path for path in paths if path.suffix.lower() == ".py"), None)
+    if found and not os.path.isfile(found):
+        raise UsageError(f"The task file {found} does not exist.")
+    return found, tuple(path for path in paths if path != found)
+
+
 def _named_model(given: Path | None, flagged: Path | None, node: NodeOptions) -> Path:
     if given and flagged:
         raise UsageError(f"Name one model, not both {given} and {flagged}.")
@@ -52,7 +62,8 @@ def _named_model(given: Path | None, flagged: Path | None, node: NodeOptions) ->
     "--output", type=Path, metavar="DIR", help="Where a detector's pictures go.  [default: predictions]"
 )
 @click.option("--confidence", type=float, metavar="0..1", help="The least that a box needs.  [default: 0.25]")
-@flags(TaskOptions, only=["device"])
+@click.option("--threshold", type=float, metavar="ERROR", help="Of an anomaly model.  [default: its run's]")
+@flags(TaskOptions, only=["data", "device"])
 @node_flags(only=["name", "project"])
 def predict(
     inputs: tuple[Path, ...],
@@ -60,18 +71,23 @@ def predict(
     as_json: bool,
     output: Path | None,
     confidence: float | None,
+    threshold: float | None,
     **parsed: Any,
 ) -> None:
-    """Classify images or table rows, or find objects in images.
+    """Run a model on images, videos or table rows.
 
     \b
     gossipfl predict photo.jpg
     gossipfl predict rows.csv --model runs/default/model.safetensors
+    gossipfl predict task.py photo.jpg
     gossipfl predict site.mp4 ./photos --name ppe
     """
     node, task = resolve(NodeOptions, parsed), resolve(TaskOptions, parsed)
     if confidence is not None and not 0 <= confidence <= 1:
         raise UsageError(f"--confidence must be from 0 to 1, not {confidence:g}.")
+    if threshold is not None and not 0 < threshold < math.inf:
+        raise UsageError(f"--threshold must be above 0, not {threshold:g}.")
+    task_file, inputs = _task_file_among(inputs)
     if model is None and len(inputs) > 1 and inputs[0].suffix in (".safetensors", ".pt"):
         model, inputs = inputs[0], inputs[1:]
     model = model or _own_result(node)
@@ -82,7 +98,7 @@ def predict(
     from gossipfl.tasks.yolo import holds_detector
 
     chosen = choose_device(task.device)
-    if holds_detector(model):
+    if not task_file and holds_detector(model):
         from gossipfl.tasks.yolo.predict import Annotator
 
         output = output or _OUTPUT
@@ -96,7 +112,14 @@ def predict(
 
         if output or confidence is not None:
             raise UsageError(f"--output and --confidence are for detectors, and {model} is none. Drop them.")
-        predictions = classify(model, inputs, str(chosen))
+        if task_file:
+            from gossipfl.tasks.task_file import report_errors_in
+            from gossipfl.tasks.trained_file import TrainedTaskFile
+
+            with report_errors_in(task_file), contextlib.redirect_stdout(sys.stderr):
+                predictions = TrainedTaskFile(task_file, model, task.data).predict(inputs, chosen)
+        else:
+            predictions = classify(model, inputs, str(chosen), threshold)
         _show_rows(predictions.rows, as_json=as_json)
         notes = predictions.notes
     warn(notes)
@@ -142,7 +165,7 @@ def evaluate(given: Path | None, model: Path | None, as_json: bool, **parsed: An
 
 
 @click.command()
-@click.argument("given", metavar="[MODEL]", required=False, type=Path)
+@click.argument("given", metavar="[TASK.py] [MODEL]", nargs=-1, type=Path)
 @model_flag
 @click.option("--output", type=Path, metavar="FILE", help="The ONNX file.  [default: beside the model]")
 @click.option("--precision", type=_PRECISIONS, default="float32", show_default=True, help="Of the weights.")
@@ -154,7 +177,7 @@ def evaluate(given: Path | None, model: Path | None, as_json: bool, **parsed: An
 )
 @node_flags(only=["name", "project"])
 def export(
-    given: Path | None,
+    given: tuple[Path, ...],
     model: Path | None,
     output: Path | None,
     precision: str,
@@ -165,16 +188,19 @@ def export(
 
     \b
     gossipfl export --name ppe
+    gossipfl export task.py
     gossipfl export runs/default --precision int8 --data ./images
     """
-    node = resolve(NodeOptions, parsed)
-    model = _named_model(given, model, node)
+    node, (task_file, given) = resolve(NodeOptions, parsed), _task_file_among(given)
+    if len(given) > 1:
+        raise UsageError(f"Name one model, not both {given[0]} and {given[1]}.")
+    model = _named_model(given[0] if given else None, model, node)
     from gossipfl.tasks.torch_import import require_torch
 
     require_torch()
     from gossipfl.tasks.export.onnx_file import export as export_onnx
 
-    done = export_onnx(model, output, precision, data)
+    done = export_onnx(model, output, precision, data, task_file)
     warn(done.notes)
     gaps = f"scores differ from torch's by at most {done.differences['scores']:.2g}"
     if "boxes" in done.differences:
@@ -190,5 +216,9 @@ def _show_rows(rows: Iterable[Any], *, as_json: bool) -> None:
         click.echo(json.dumps({"predictions": [asdict(row) for row in rows]}, indent=2))
         return
     for row in rows:
-        box = getattr(row, "box", ())
-        print(printable(row.source), printable(row.label), f"{row.confidence:.3f}", *box, sep="\t")
+        if hasattr(row, "label"):
+            number = row.score if hasattr(row, "score") else row.confidence
+            cells = [printable(row.label), f"{number:.3f}", *getattr(row, "box", ())]
+        else:
+            cells = [f"{value:.7g}" for value in (row.value if isinstance(row.value, list) else [row.value])]
+        print(printable(row.source), *cells, sep="\t")

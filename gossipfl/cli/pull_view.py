@@ -35,7 +35,9 @@ def show_pull(options: NodeOptions, output: Path, wanted: str | None) -> None:
     say(f"Model    {path} ({words.size(len(fetched.data))}, sha256 {sha256[:12]})")
     say(f"From     {fetched.node}; {_stage(fetched)}, after {words.counted(fetched.work, 'sample')}")
     if builtin:
-        say(f"Next     gossipfl predict INPUT --model {shlex.quote(str(path))}")
+        threshold = fetched.version.figures().metrics.get("threshold") if fetched.version else None
+        flag = f" --threshold {threshold:.6g}" if threshold else ""
+        say(f"Next     gossipfl predict INPUT --model {shlex.quote(str(path))}{flag}")
 
 
 def _stage(fetched: FleetModel) -> str:

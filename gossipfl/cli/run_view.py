@@ -20,7 +20,8 @@ from gossipfl.cli.score_lines import MAX_NAMED, score_lines
 from gossipfl.node.reports.outcome import Outcome
 from gossipfl.observe.logs import printable
 from gossipfl.options.definitions import NodeOptions
-from gossipfl.protocol.verdict import deciding_metric
+from gossipfl.protocol.scores import baseline
+from gossipfl.protocol.verdict import deciding_metric, lower_is_better
 from gossipfl.tasks.callbacks import RunCallbacks, TrainingLoop
 from gossipfl.weights.layout import listing
 
@@ -98,7 +99,8 @@ class RunView(RunCallbacks):
     def _say_learned(self, outcome: Outcome) -> None:
         count = len(outcome.classes)
         classes = f"{count} class{'es' * (count > 1)}; " if count else ""
-        scores = f"{words.scores(outcome.metrics)} on held-out data"
+        where = "data that was trained on" if outcome.current.figures().seen else "held-out data"
+        scores = f"{words.scores(outcome.metrics)} on {where}"
         self.say("Learned", classes + (scores if outcome.metrics else "not scored, as no data is held out"))
 
     def _say_version(self, outcome: Outcome, most: int) -> None:
@@ -125,6 +127,12 @@ class RunView(RunCallbacks):
         elif published.worse and not published.held_back:
             self.say("Warning", f"Version {published.number} is worse than the last. {published.worse}")
             self.say("", "To return to the last one: gossipfl rollback")
+        figures = outcome.current.figures()
+        for name, guessed in list(baseline(figures).items())[:1]:
+            if (figures.metrics[name] - guessed) * (-1 if lower_is_better(name) else 1) <= 0:
+                self.say(
+                    "Warning", "The model is no better than always guessing. Check --label and the data."
+                )
         if outcome.missing:
             places = [f"{count:,} samples of {node}" for node, count in outcome.missing.items()]
             self.say("Warning", f"Version {published.number} lacks {listing(places, quoted=False)}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Mapping
 
 from gossipfl.cli import words
+from gossipfl.protocol.scores import baseline
 from gossipfl.protocol.verdict import deciding_metric, lower_is_better
 from gossipfl.protocol.versions import Version, scores_as_json
 
@@ -19,9 +20,13 @@ def score_lines(version: Version, most: int = MAX_NAMED) -> list[tuple[str, str]
         return []
     by_node = {node: each[metric] for node, each in scores["metrics_by_node"].items() if metric in each}
     by_class = {name: each["recall"] for name, each in scores["metrics_by_class"].items() if each["samples"]}
-    samples = version.figures().samples
-    held_out = f", on {words.counted(samples, 'held-out sample')}" if samples else ""
+    figures = version.figures()
+    kind = "training sample" if figures.seen else "held-out sample"
+    held_out = f", on {words.counted(figures.samples, kind)}" if figures.samples else ""
     lines = [("Fleet", words.scores(scores["metrics"]) + held_out)]
+    if guessed := baseline(figures):
+        guess = "the commonest class" if "accuracy" in guessed else "the mean"
+        lines.append(("Baseline", f"{words.scores(guessed)}, by always guessing {guess}"))
     if len(by_node) > 1:
         lines.append(("Devices", _weakest_first(metric, by_node, most)))
     if by_class:

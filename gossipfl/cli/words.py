@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping
 
+_ONLY_FOR_POOLING = ("baseline_mae",)
 _NAMES = {"accuracy": "accuracy", "macro_f1": "macro-F1", "val_loss": "loss"}
 
 
@@ -31,4 +32,8 @@ def score_format(metric: str) -> str:
 
 
 def scores(metrics: Mapping[str, float]) -> str:
-    return ", ".join(f"{metric_name(name)} {value:{score_format(name)}}" for name, value in metrics.items())
+    return ", ".join(
+        f"{metric_name(name)} {value:{score_format(name)}}"
+        for name, value in metrics.items()
+        if name not in _ONLY_FOR_POOLING
+    )

@@ -13,6 +13,7 @@ from gossipfl.data.images.pixels import is_image_name
 from gossipfl.data.names import some_quoted
 from gossipfl.data.notes import Notes
 from gossipfl.data.reading import Reading
+from gossipfl.data.recipe import CLASSIFY
 from gossipfl.data.source import Source
 from gossipfl.data.split import Share
 from gossipfl.data.tables.table import Table
@@ -20,7 +21,7 @@ from gossipfl.data.tables.table_files import is_table_name, named_split, read_ta
 from gossipfl.data.tables.usable import open_usable
 from gossipfl.errors import UsageError
 
-_KINDS = "a data.yaml, a folder with one folder of images per class, IDX files, or a CSV file or folder"
+_KINDS = "a detection set, a folder with one folder of images per class, IDX files, or a CSV file or folder"
 _WHOLE = Share()
 
 
@@ -41,10 +42,13 @@ def open_source(
     tables = [name for name in files if is_table_name(name) or root != path]
     if images and _is_detection_set(files):
         raise UsageError(
-            f"{path} looks like a detection data set. Give --data its data.yaml, which names the classes."
+            f"{path} looks like a detection data set. Give --data its data.yaml, which names the classes, "
+            "or list them in a classes.txt there."
         )
     kind = reading.recipe.kind if reading.recipe and images and tables else None
     if idx_files or (kind == "images" if kind else _mostly_images(images, tables)):
+        if reading.task != CLASSIFY:
+            raise UsageError(f"--task {reading.task} is for tables, and {path} holds images.")
         if (label is not None or ignore) and not reading.scoring:
             raise UsageError(
                 f"--label and --ignore name columns of a table, and {path} holds images. Drop them."

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Callable, Sequence
 
 from gossipfl.data.names import column_key, fold
-from gossipfl.data.recipe import MAX_CATEGORIES, Column, Recipe
+from gossipfl.data.recipe import ANOMALY, MAX_CATEGORIES, Column, Recipe
 from gossipfl.data.summary import Summary
 from gossipfl.protocol.records import MAX_CLASSES, MAX_JSON_CHARS
 
@@ -68,6 +68,8 @@ def merged_names(a: tuple[str, ...], b: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _with_categories(recipe: Recipe, new: Callable[[int, Column], Sequence[str]]) -> Recipe:
+    if recipe.task == ANOMALY:  # its inputs are its outputs too, and a new category is rightly unusual
+        return recipe
     columns = (Column(c.name, tuple(new(i, c))) if c.categories else c for i, c in enumerate(recipe.columns))
     return replace(recipe, columns=tuple(columns))
 

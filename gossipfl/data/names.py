@@ -20,14 +20,17 @@ def caseless(text: str) -> str:
 
 
 def fold(name: str) -> str:
-    """Equal for two spellings that a person would call the same word, or the same number: 1,5 and 1.5."""
-    text = caseless(name)
+    """Equal for two spellings that a person would call the same: "Cold." and "cold", or 1,5 and 1.5."""
+    return re.sub(r"(?<=[^.\s])\.\Z", "", _one_decimal_mark(caseless(name)))
+
+
+def _one_decimal_mark(text: str) -> str:
     return text.replace(",", ".") if re.fullmatch(r"-?[0-9]+,[0-9]+", text) else text
 
 
 def column_key(name: str) -> str:
     """Like `fold`, and "Heart Rate" is "heart_rate"."""
-    return fold(name.replace("_", " ")) or name
+    return _one_decimal_mark(caseless(name.replace("_", " "))) or name
 
 
 def natural_key(name: str) -> tuple[list[tuple[int, str]], str]:

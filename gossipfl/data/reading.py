@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Sequence, TypeVar
 from gossipfl.data.files import Signature, signature
 from gossipfl.data.names import fold, quoted, union_classes
 from gossipfl.data.notes import Notes
-from gossipfl.data.recipe import Recipe
+from gossipfl.data.recipe import CLASSIFY, Recipe
 from gossipfl.protocol.records import MAX_CLASS_CHARS, MAX_CLASSES
 from gossipfl.weights.tensor_bytes import Array
 
@@ -18,7 +18,15 @@ T = TypeVar("T")
 class Reading:
     """Lives as long as the process, so that an unchanged file is read only once."""
 
-    def __init__(self, *, watching: bool = False, scoring: bool = False, pinned: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        watching: bool = False,
+        scoring: bool = False,
+        pinned: Sequence[str] = (),
+        task: str = CLASSIFY,
+    ) -> None:
+        self.task = task
         self.watching = watching
         self.scoring = scoring  # nothing is to be trained on
         self._pinned = pinned  # by --classes

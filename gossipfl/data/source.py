@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Iterable, Sequence
 
@@ -19,12 +20,13 @@ from gossipfl.errors import UsageError
 from gossipfl.protocol.records import check_classes
 from gossipfl.weights.tensor_bytes import Array
 
+_COPIED, _MANY_ROWS = 0.95, 20
 KIND_IN_WORDS = {"images": "images", "table": "a table"}
 
 
 @dataclass(frozen=True)
 class Data:
-    """x is uint8 NCHW for images, and unscaled float32 NxF for tables. It may be read-only or on disk."""
+    """x is uint8 NCHW for images, and unscaled float32 NxF or `Windows` for tables. It may be read-only."""
 
     train_x: Array
     train_y: Array
@@ -32,6 +34,7 @@ class Data:
     val_y: Array
     data_id: str
     sample_ids: Array  # a uint64 hash of each training sample with its class
+    seen: bool = False  # the validation samples are training samples too
 
 
 class Source(ABC):
@@ -42,15 +45,17 @@ class Source(ABC):
     _samples: str  # in words
     _train: Array
     _val: Array
+    _seen = False
 
     def __init__(self, path: Path, labels: Sequence[str], share: Share, notes: Notes) -> None:
         self.path = path
         self._share, self.warnings = share, notes
         self._given: tuple[Array, str] | None = None  # the user's own validation set, and its name
         self._reported = Notes()
-        self.classes = union_classes([labels])
+        self._label_names = union_classes([labels])  # only the empty one, for a task with no classes
+        self.classes = tuple(filter(None, self._label_names))
         check_classes(self.classes, str(path))
-        position = {name: i for i, name in enumerate(self.classes)}
+        position = {name: i for i, name in enumerate(self._label_names)}
         self._labels: Array = np.array([position[name] for name in labels], np.int64)
 
     @property
@@ -93,6 +98,7 @@ class Source(ABC):
             proposed, how = self._propose(sides)
             held = complete(self._keys, self._labels, sides, proposed)
         self._take_share(held, how)
+        self._check_held_out(held)
         return (earlier or HoldOut()).updated(self._keys, held)
 
     def select_for_scoring(self, earlier: HoldOut | None, recipe: Recipe) -> str:
@@ -115,7 +121,8 @@ class Source(ABC):
     def load(self, recipe: Recipe, classes: Sequence[str]) -> Data:
         """The samples as the recipe wants them, with labels that index `classes`."""
         self.check_fits(recipe)
-        return self._load(recipe, self._positions_in(classes)[self._labels])
+        y = self._positions_in(classes)[self._labels] if self.classes else self._labels
+        return replace(self._load(recipe, y), seen=self._seen)
 
     @abstractmethod
     def _hashes(self, recipe: Recipe | None) -> Array:
@@ -136,7 +143,8 @@ class Source(ABC):
         rest = np.flatnonzero(~held)
         self._val = np.flatnonzero(held)
         self._train = rest[share.take(self._labels[rest])]
-        self.description = f"{len(self._train):,} {samples} in {counted(len(self.classes), 'class')}"
+        self.description = f"{len(self._train):,} {samples}"
+        self.description += f" in {counted(len(self.classes), 'class')}" if self.classes else ""
         if share.shard:
             present = len(np.unique(self._labels[self._train]))
             lacking = f", with {present} of them" if present < len(self.classes) else ""
@@ -144,6 +152,27 @@ class Source(ABC):
             if share.split.kind == "classes" and share.shard.count * share.split.value < len(self.classes):
                 self.warnings.add("Some classes are in no shard; raise K or N", f"--split {share.split}")
         self.description += f"; {len(self._val):,} held out {held_from}" if held.any() else "; none held out"
+
+    def _check_held_out(self, held: Array) -> None:
+        untrained = np.setdiff1d(self._labels[held], self._labels[~held])
+        self.warnings.add(
+            "These held-out classes have no training sample here; check the spelling, if no peer has them",
+            *(quoted(self._label_names[label]) for label in untrained),
+        )
+        copies, self._seen = np.isin(self._keys[self._val], self._keys[~held]), False
+        if not (self._given and copies.any()):
+            return
+        # Equal rows are natural in a table of few values. Equal images never are.
+        copied_table = copies.mean() > _COPIED and len(np.unique(self._keys[self._val])) >= _MANY_ROWS
+        where = f"{np.count_nonzero(copies):,} of {len(copies):,} in {self._given[1]}"
+        if copies.all() if self.kind == "images" else copied_table:
+            self._seen = True
+            self.warnings.add(
+                "Validation samples are training samples too, which flatters every score", where
+            )
+        elif self.kind == "images":
+            self._val = self._val[~copies]
+            self.warnings.add("Left out validation images that are training images too", where)
 
     def _positions_in(self, classes: Sequence[str]) -> Array:
         exact = {name: i for i, name in enumerate(classes)}
@@ -155,21 +184,28 @@ class Source(ABC):
 
     def _fingerprint(self, samples: Array, content: Iterable[bytes]) -> str:
         """Of what the samples hold and their classes' names: not of paths, the recipe or the class list."""
-        names = "\0".join(self.classes[label] for label in self._labels[samples].tolist())
+        names = "\0".join(self._label_names[label] for label in self._labels[samples].tolist())
         digest = hashlib.sha256(names.encode("utf-8", "replace"))
         for piece in content:
             digest.update(piece)
         return digest.hexdigest()[:32]
 
     def _sample_ids(self, samples: Array) -> Array:
-        names = np.array([name_hash(fold(name)) for name in self.classes], np.uint64)
+        names = np.array([name_hash(fold(name)) for name in self._label_names], np.uint64)
         return numbered(mixed(self._keys[samples], names[self._labels[samples]]))
 
 
 def usual_spellings(classes: Iterable[str], notes: Notes) -> dict[str, str]:
-    """Maps each class to the first one that differs from it only in letter case."""
+    """Maps each class to the first one that differs from it only in letter case or a final full stop."""
     first: dict[str, str] = {}
     usual = {name: first.setdefault(fold(name), name) for name in classes}
     merged = (f"{quoted(name)} into {quoted(kept)}" for name, kept in usual.items() if name != kept)
-    notes.add("Merged classes that differ only in letter case", *merged)
+    notes.add("Merged classes that differ only in letter case or a final full stop", *merged)
+    bare: dict[str, str] = {}
+    for name in first.values():
+        like = bare.setdefault(
+            re.sub(r"(?<=[^\W\d])[ _-](?=[^\W\d])|['\"]|(?<=\w\w\w)s\Z", "", fold(name)), name
+        )
+        alike = [f"{quoted(like)} and {quoted(name)}"] * (like != name)
+        notes.add("These classes are nearly alike; if they are one, spell them alike", *alike)
     return usual

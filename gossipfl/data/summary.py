@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Sequence, Tuple
 
 import msgspec
 
 from gossipfl.data.names import column_key, union_classes
-from gossipfl.data.recipe import MIN_IMGSZ, SMALL_MODELS, Column, Recipe, Scaling
+from gossipfl.data.recipe import (
+    CLASSIFY,
+    MIN_IMGSZ,
+    REGRESS,
+    SMALL_MODELS,
+    WINDOW_MODEL,
+    Column,
+    Recipe,
+    Scaling,
+)
 from gossipfl.errors import UsageError
 from gossipfl.protocol.records import MAX_JSON_CHARS
 
@@ -43,23 +52,27 @@ class Summary:
     columns: Tuple[ColumnSummary, ...] = ()
     label: str = ""
     file_columns: Tuple[str, ...] = ()
+    task: str = CLASSIFY
+    target: ColumnSummary = ColumnSummary("")  # of a regression
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 
 
-def agree(summaries: Sequence[str], *, model: str | None, imgsz: int | None) -> tuple[Recipe, Scaling | None]:
+def agree(
+    summaries: Sequence[str], *, model: str | None, imgsz: int | None, window: int = 1
+) -> tuple[Recipe, Scaling | None]:
     """Ours comes first, and only decides which others count. The order changes nothing else."""
     try:
         ours = _parse(summaries[0])
         # Sorted, because float addition depends on order and every node must get the same bits.
         fleet = sorted([ours, *_alike(ours, summaries[1:])], key=Summary.to_json)
         if ours.kind == "images":
-            recipe, scaling = _image_recipe(fleet, model or "cnn", imgsz), None
+            recipe, scaling = replace(_image_recipe(fleet, model or "cnn", imgsz), window=window), None
         elif imgsz is not None:
             raise ValueError("--imgsz is for images, and this is a table")
         else:
-            recipe, scaling = _table_recipe(fleet, model or "mlp")
+            recipe, scaling = _table_recipe(fleet, model or (WINDOW_MODEL if window > 1 else "mlp"), window)
         recipe.check()
         if len(recipe.to_json()) > MAX_JSON_CHARS:
             raise ValueError("its text columns hold too much text; --ignore some")
@@ -79,12 +92,12 @@ def _parse(text: str) -> Summary:
         possible = 1 <= summary.size <= MAX_COUNT and summary.channels in (1, 3)
     else:
         columns = tuple(Column(column.name, column.categories) for column in summary.columns)
-        Recipe(summary.kind, "mlp", 0, 0, columns, summary.label, summary.file_columns).check()
+        Recipe(summary.kind, "mlp", 0, 0, columns, summary.label, summary.file_columns, summary.task).check()
         possible = all(
             0 <= c.count <= MAX_COUNT
             and abs(c.mean) <= 2 * MAX_VALUE
             and 0 <= c.m2 <= c.count * 4 * MAX_VALUE**2
-            for c in summary.columns
+            for c in (*summary.columns, summary.target)
         )
     if not possible:
         raise ValueError("its summary holds impossible figures")
@@ -100,7 +113,7 @@ def _alike(ours: Summary, texts: Sequence[str]) -> list[Summary]:
         except ValueError:
             continue
         columns = {column_key(column.name): column for column in theirs.columns}
-        if (theirs.kind, columns.keys()) != (ours.kind, mine.keys()):
+        if (theirs.kind, theirs.task, columns.keys()) != (ours.kind, ours.task, mine.keys()):
             continue
         pairs = [(mine[key], columns[key]) for key in mine]
         if not any((a.count and b.categories) or (b.count and a.categories) for a, b in pairs):
@@ -117,7 +130,7 @@ def _image_recipe(fleet: Sequence[Summary], model: str, imgsz: int | None) -> Re
     return Recipe("images", model, imgsz, max(summary.channels for summary in fleet) if small else 3)
 
 
-def _table_recipe(fleet: Sequence[Summary], model: str) -> tuple[Recipe, Scaling]:
+def _table_recipe(fleet: Sequence[Summary], model: str, window: int) -> tuple[Recipe, Scaling]:
     layouts = [summary.file_columns for summary in fleet]
     usual = min(fleet, key=lambda summary: (-layouts.count(summary.file_columns), summary.file_columns))
     by_name = [{column_key(column.name): column for column in summary.columns} for summary in fleet]
@@ -129,9 +142,8 @@ def _table_recipe(fleet: Sequence[Summary], model: str) -> tuple[Recipe, Scaling
         columns.append(column)
         # One-hot features are left alone: standardising would make a rare category huge.
         moments += [(0.0, 1.0)] * column.width if column.categories else [_pool(parts)]
-    recipe = Recipe(
-        "table", model, columns=tuple(columns), label=usual.label, file_columns=usual.file_columns
-    )
+    moments += [_pool([summary.target for summary in fleet])] * (usual.task == REGRESS)
+    recipe = Recipe("table", model, 0, 0, tuple(columns), usual.label, usual.file_columns, usual.task, window)
     return recipe, Scaling(tuple(mean for mean, _ in moments), tuple(std for _, std in moments))
 
 

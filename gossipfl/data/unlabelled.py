@@ -18,6 +18,7 @@ from gossipfl.data.tables.cells import is_gap_among_numbers
 from gossipfl.data.tables.features import encode, read_categories, read_numbers
 from gossipfl.data.tables.sheet import Sheet, read_sheet
 from gossipfl.data.tables.table_files import is_table_name
+from gossipfl.data.tables.windows import Windows
 from gossipfl.errors import UsageError
 from gossipfl.weights.tensor_bytes import Array
 
@@ -42,9 +43,14 @@ def read_batches(inputs: Sequence[Path], recipe: Recipe, notes: Notes) -> Iterat
             sources += places
             parts.append(x)
         if parts:
-            x = np.concatenate(parts)
-            for row in range(0, len(x), ROW_BATCH):
-                yield sources[row : row + ROW_BATCH], x[row : row + ROW_BATCH]
+            x, size = np.concatenate(parts), max(ROW_BATCH // recipe.window, 1)
+            x = (
+                Windows(x, np.arange(len(x)), np.zeros(len(x), np.int64), recipe.window)
+                if recipe.window > 1
+                else x
+            )
+            for row in range(0, len(x), size):
+                yield sources[row : row + size], x[row : row + size]
 
 
 def _files(path: Path, recipe: Recipe, notes: Notes) -> list[Path]:
@@ -65,7 +71,9 @@ def _files(path: Path, recipe: Recipe, notes: Notes) -> list[Path]:
 def _image(path: Path, recipe: Recipe) -> tuple[list[str], Array]:
     try:
         with pixels.opened(path) as image:
-            return [str(path)], pixels.conform(image, recipe.imgsz, recipe.channels)[None]
+            return [str(path)], pixels.conform(
+                image, recipe.imgsz, recipe.channels, recipe.crop, recipe.bicubic
+            )[None]
     except pixels.UnreadableImage as error:
         raise UsageError(
             f"Cannot read {path}: {error}. This model takes images, such as PNG or JPEG."

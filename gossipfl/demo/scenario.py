@@ -43,7 +43,7 @@ def run_demo(say: Callable[[str], None], show: ShowProgress) -> list[NodeResult]
     with temporary_folder() as folder, contextlib.ExitStack() as stack:
         write_digits(folder / "digits")
         task = TaskOptions(
-            folder / "digits", model="mlp", epochs=70, batch=32, lr=0.1, device="cpu", split=_SPLIT
+            data=folder / "digits", model="mlp", epochs=70, batch=32, lr=0.1, device="cpu", split=_SPLIT
         )
         trial = Trial(folder, _NODES, task, None)
         stack.callback(trial.processes.close)

@@ -47,6 +47,8 @@ class Status(Struct, frozen=True):
     mixing: Sequence[Member] = ()  # those of them that we mix with
     already_finished: bool = False  # there was a result before our first step
     peer_layouts: Sequence[PeerLayout] = ()  # those that the trainer is to adapt to
+    supplied: bool = False  # the model began from weights that were not random
+    supplier_near: bool = False  # a live node has such weights, or is still making its model
 
 
 class Mailbox:

@@ -305,6 +305,8 @@ class Run:
             mixing=roster.mixing,
             already_finished=bool(self._already_finished),
             peer_layouts=adapt_to,
+            supplied=me.lineage.supplied,
+            supplier_near=roster.supplier_near,
         )
 
     async def answer(self, channel: Channel, message: Request) -> None:

@@ -12,6 +12,7 @@ from gossipfl.options import parsers
 from gossipfl.protocol.messages import MAX_MEMBERS
 
 DEFAULT_BATCH = 64
+TASKS = ("classify", "regress", "anomaly", "detect", "segment")
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,12 @@ class TaskOptions:
     """For `gossipfl run` only. They are defined here so that one configuration file serves `join` too."""
 
     data: Path | None = _option(
-        None, parsers.path, "PATH", "A YOLO data.yaml, an image folder, an IDX folder, or CSV tables."
+        None, parsers.path, "PATH", "A detection set, an image folder, an IDX folder, or CSV tables."
     )
+    task: str | None = _option(
+        None, parsers.one_of(*TASKS), "|".join(TASKS), "What to learn; by default, to classify or to detect."
+    )
+    window: int | None = _option(None, parsers.whole(1, 4096), "N", "Consecutive table rows in one input.")
     label: str | None = _option(None, parsers.text, "COLUMN", "A table's label column; the last by default.")
     ignore: tuple[str, ...] = _option(
         (), parsers.several(parsers.text), "COLUMN", "A table column to leave out."
@@ -136,14 +141,17 @@ class TaskOptions:
         None,
         parsers.text,
         "NAME",
-        "cnn, mlp, linear, lenet, a torchvision name, yolov8n.pt or the like, or a model file to start from.",
+        "cnn, mlp, linear, lenet, a torchvision or timm name, yolov8n.pt or the like, or a model file.",
     )
     epochs: float = _option(10.0, parsers.amount(), "N", "Passes over the whole fleet's data.")
     batch: int | None = _option(
-        None, parsers.whole(1, 2**20), "N", f"Samples per step; {DEFAULT_BATCH}, or 16 for YOLO."
+        None, parsers.whole(1, 2**20), "N", f"Samples per step; {DEFAULT_BATCH}, or 16 for YOLO and timm."
     )
     lr: float | None = _option(
-        None, parsers.amount(), "RATE", "The peak learning rate; 0.05, 0.01 from a model file, or YOLO's own."
+        None,
+        parsers.amount(),
+        "RATE",
+        "The peak learning rate; 0.05, 0.01 from given weights, or YOLO's own.",
     )
     imgsz: int | None = _option(None, parsers.whole(1, 4096), "PIXELS", "The size that images are scaled to.")
     device: str | None = _option(
@@ -153,6 +161,9 @@ class TaskOptions:
     shard: str | None = _option(None, parsers.text, "I/N", "Take part I, from 0, of N parts of the data.")
     split: str | None = _option(
         None, parsers.text, "iid|dirichlet:A|classes:K", "How --shard divides classes."
+    )
+    no_augment: bool = _option(
+        False, parsers.switch, "", "Neither crop, flip nor dim images for a timm model."
     )
     private: tuple[str, ...] = _option(
         (), parsers.several(parsers.text), "PATTERN", "Tensors that stay on this device, such as head.*."

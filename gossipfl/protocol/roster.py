@@ -28,6 +28,9 @@ class Roster:
         self.partly_linked = me.cut_off or any(member.cut_off for member in self.live)
         self.trusted = [member for member in self.live if member.id not in self.excluded]
         self.peers = [member for member in self.trusted if member.layout and member.layout == me.layout]
+        self.supplier_near = any(each.lineage.supplied for each in self.peers) or not all(
+            each.layout for each in self.live
+        )
         self.same_lineage = [member for member in self.peers if member.lineage == me.lineage]
         self.mixing = [member for member in self.same_lineage if member.mixes]
         # A peer of another lineage will soon share our model, so it already counts for our weight.

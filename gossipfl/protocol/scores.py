@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Dict, Iterable, Optional, Sequence, Tuple
+from typing import Counter, Dict, Iterable, Mapping, Optional, Sequence, Tuple
 
 from msgspec import Meta, Struct, field
 from typing_extensions import Annotated
@@ -20,6 +21,9 @@ from gossipfl.protocol.records import (
 )
 
 MAX_PARENTS = 3
+# An anomaly model's errors are counted in bins of equal ratio, which add up exactly across devices.
+BINS_PER_DOUBLING, MAX_BIN = 16, 1024
+NORMAL_SHARE = 0.99  # of the held-out errors lie below the threshold
 ClassName = Annotated[str, Meta(max_length=MAX_CLASS_CHARS)]
 ClassCounts = Tuple[Count, Count, Count]  # samples of the class, predictions of it, and correct ones
 
@@ -32,6 +36,8 @@ class Figures(Struct, frozen=True):
     classes: Annotated[Dict[ClassName, ClassCounts], Meta(max_length=MAX_CLASSES)] = field(
         default_factory=dict
     )
+    errors: Dict[Annotated[int, Meta(ge=-MAX_BIN, le=MAX_BIN)], Count] = field(default_factory=dict)  # by bin
+    seen: bool = False  # the samples were trained on, so they flatter the scores
 
 
 class Change(Struct, frozen=True):
@@ -73,7 +79,29 @@ def pooled(scores: Sequence[DeviceScore]) -> Figures:
             "macro_f1": macro_f1(classes.values()),
         }
         metrics.update({name: value for name, value in exact.items() if name in metrics})
-    return Figures(metrics, sum(score.figures.samples for score in scores), classes)
+    if "rmse" in metrics and metrics.get("mse", -1) >= 0:
+        metrics["rmse"] = math.sqrt(metrics["mse"])
+    errors = sum((Counter(score.figures.errors) for score in scores), Counter[int]())
+    if errors:
+        metrics["threshold"] = anomaly_threshold(errors)
+    samples = sum(score.figures.samples for score in scores)
+    return Figures(metrics, samples, classes, dict(errors), any(score.figures.seen for score in scores))
+
+
+def anomaly_threshold(errors: Mapping[int, int]) -> float:
+    """The upper edge of the bin in which NORMAL_SHARE of the errors is reached."""
+    bins, wanted = sorted(errors), NORMAL_SHARE * sum(errors.values())
+    reached = zip(bins, itertools.accumulate(errors[each] for each in bins))
+    return float(2 ** (next(each for each, count in reached if count >= wanted) / BINS_PER_DOUBLING))
+
+
+def baseline(figures: Figures) -> dict[str, float]:
+    """What always guessing the commonest class, or the mean, would score on the same samples."""
+    counts = [true for true, _, _ in figures.classes.values() if true]
+    if "accuracy" in figures.metrics and counts:
+        share = max(counts) / sum(counts)
+        return {"accuracy": share, "macro_f1": 2 * share / (1 + share) / len(counts)}
+    return {"mae": figures.metrics["baseline_mae"]} if {"mae", "baseline_mae"} <= set(figures.metrics) else {}
 
 
 def class_metrics(counts: ClassCounts) -> dict[str, float]:

@@ -52,6 +52,7 @@ class StateFolder:
         self.events = self.path / "tensorboard"
         self.best = self.path / "weights" / "best.pt"  # a detector, for Ultralytics' own commands
         self.metrics = self.path / "metrics.csv"
+        self.results_table = self.path / "results.csv"  # a detector's, as Ultralytics writes it
         self.curves = self.path / CURVES
         self.result = self.path / "result.json"
         self.checkpoints = Checkpoints(self.path / CHECKPOINTS)
@@ -133,7 +134,7 @@ class StateFolder:
     def set_aside(self) -> Path | None:
         """Moves the run's files to `previous/<n>/`, and returns that folder if there were any."""
         models = (self.model, self.private, self.personal, self.peft, self.best)
-        files = (*models, self.metrics, self.events, self.curves, self.result)
+        files = (*models, self.metrics, self.results_table, self.events, self.curves, self.result)
         folders = (self.path / name for name in (CHECKPOINTS, DISPLACED, VERSIONS))
         present = [path for path in (*folders, *files) if path.exists()]
         if not present:

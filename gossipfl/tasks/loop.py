@@ -21,6 +21,7 @@ from gossipfl.tasks.scores import Batch, Loss
 from gossipfl.weights.tensor_bytes import Array, Tensors, under
 
 _PEAK_RATE, _FINE_TUNING_RATE = 0.05, 0.01
+_NEW_HEAD_GAIN = 5  # on pretrained weights, the head alone starts at random
 _MAX_GRADIENT_NORM = 2.0
 _EVALUATIONS = 10  # in a run, at most
 EVALUATION_SHARE = 0.1  # of the time, at most
@@ -49,11 +50,18 @@ class Task:
     adapts_to: Callable[[PeerLayout], bool] | None = None
 
 
-def default_optimizer(model: torch.nn.Module, lr: float | None, *, supplied: bool) -> torch.optim.Optimizer:
+def default_optimizer(
+    model: torch.nn.Module, lr: float | None, *, supplied: bool, heads: Sequence[str] = ()
+) -> torch.optim.Optimizer:
     """SGD. Adam would scale up the faint gradients of classes that a node lacks, and so unlearn them."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    new = [trained.pop(name) for name in list(trained) if name.rpartition(".")[0] in heads]
     rate = lr or (_FINE_TUNING_RATE if supplied else _PEAK_RATE)
-    return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=1e-4)
+    groups: list[dict[str, Any]] = [
+        {"params": list(trained.values())},
+        {"params": new, "lr": rate * _NEW_HEAD_GAIN},
+    ]
+    return torch.optim.SGD(groups[: 1 + bool(new)], rate, momentum=0.9, weight_decay=1e-4)
 
 
 def _rates(task: Task) -> list[float]:
@@ -113,7 +121,8 @@ class Loop:
             loss = task.loss(task.model(*inputs), target)
         loss.backward()
         if task.clipped:
-            torch.nn.utils.clip_grad_norm_(task.optimizer.param_groups[0]["params"], _MAX_GRADIENT_NORM)
+            parameters = [each for group in task.optimizer.param_groups for each in group["params"]]
+            torch.nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM)
         task.optimizer.step()
         self._steps += 1
         return len(target), loss.detach()

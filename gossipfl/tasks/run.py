@@ -12,6 +12,7 @@ from typing import Iterator, NoReturn
 from gossipfl.api.session import Next, Session
 from gossipfl.data.detect import open_source
 from gossipfl.data.reading import Reading
+from gossipfl.data.recipe import CLASSIFY
 from gossipfl.data.source import Source
 from gossipfl.data.split import Share
 from gossipfl.data.watch import Watcher
@@ -25,7 +26,8 @@ from gossipfl.store.folder import model_file_at, read_whole_model
 from gossipfl.store.model_file import ModelFile
 from gossipfl.tasks.callbacks import RunCallbacks
 from gossipfl.tasks.torch_import import require_torch
-from gossipfl.tasks.yolo import find_yaml, holds_detector, is_detector
+from gossipfl.tasks.yolo import holds_detector, is_detector
+from gossipfl.tasks.yolo.data.finding import find_detection_set
 from gossipfl.tasks.yolo.run import run_detection
 from gossipfl.tasks.yolo.settings import parse_overrides
 
@@ -57,7 +59,7 @@ def run(
 ) -> None:
     check_interfaces(node.interface)
     share = Share.parse(options.shard, options.split, options.seed)
-    data_yaml = find_yaml(options.data) if options.data and not task_file else None
+    data_yaml = find_detection_set(options.data) if options.data and not task_file else None
     if not data_yaml:
         try:
             _run_in_our_loop(task_file, share, node, options, log, callbacks)
@@ -79,7 +81,7 @@ def _run_in_our_loop(
     undecided = options.data if node.watch and not task_file else None
     undecided = None if undecided and os.path.isfile(undecided) else undecided
     if wish := _detection_wish(options, by_weights=undecided is not None):
-        need = f"{wish} is for detection, which needs --data to name a data.yaml."
+        need = f"{wish} is for detection, which needs --data to name a data.yaml or another detection set."
         if not undecided:
             raise UsageError(need)
         parse_overrides(options)
@@ -92,11 +94,11 @@ def _run_in_our_loop(
     elif options.data is None:
         raise UsageError("There is nothing to train on. Pass --data PATH, or a task file.")
     else:
-        reading = Reading(watching=node.watch, pinned=options.classes or ())
+        reading = Reading(watching=node.watch, pinned=options.classes or (), task=options.task or CLASSIFY)
         data = options.data
 
         def read() -> Source:
-            if undecided and (file := find_yaml(undecided)):
+            if undecided and (file := find_detection_set(undecided)):
                 raise _DetectionSetError(file)
             return open_source(data, label=options.label, ignore=options.ignore, share=share, reading=reading)
 
@@ -143,6 +145,8 @@ def _run_in_our_loop(
 
         undecided = None
         session.enrol(loop.enrolment(options.epochs))
+        if isinstance(tasks, BuiltinTask):
+            tasks.await_weights()
         while True:
             callbacks.on_train_start(session, loop)
             try:
@@ -172,6 +176,8 @@ def _detection_wish(options: TaskOptions, *, by_weights: bool) -> str | None:
     """The option that asks for a detector. With `by_weights`, a model file that holds one counts too."""
     if options.yolo:
         return "--yolo"
+    if options.task in ("detect", "segment"):
+        return f"--task {options.task}"
     model = options.model or ""
     named = re.fullmatch(r"yolo[\w-]*\.(pt|yaml)", model)
     if named or (by_weights and _is_path(model) and holds_detector(Path(model).expanduser())):
@@ -182,7 +188,7 @@ def _detection_wish(options: TaskOptions, *, by_weights: bool) -> str | None:
 def _await_detection_set(folder: Path, need: str, log: Log) -> NoReturn:
     changed = threading.Event()
     with Watcher([folder], changed.set):
-        while not (file := find_yaml(folder)):
+        while not (file := find_detection_set(folder)):
             log.warning("waiting for data", detail=f"{need} Waiting for a detection set in {folder}.")
             changed.wait()
             changed.clear()
@@ -190,7 +196,9 @@ def _await_detection_set(folder: Path, need: str, log: Log) -> NoReturn:
 
 
 def _is_path(model: str) -> bool:
-    return any(mark in model for mark in "./")
+    """timm's names have dots and a slash too."""
+    named = re.fullmatch(r"timm/\w+(\.[\w-]+)?|\w+\.[\w-]*(\d|_|dino|mae|openai|untrained)[\w-]*", model)
+    return any(mark in model for mark in "./") and (os.path.exists(model) or not named)
 
 
 def _supplied_weights(model: str | None) -> ModelFile | None:
@@ -205,6 +213,6 @@ def _check_task_file(path: Path, options: TaskOptions, start: ModelFile | None) 
         raise UsageError(f"The task file {path} does not exist.")
     if path.suffix.lower() != ".py" or not path.is_file():
         raise UsageError(f"{path} is not a Python task file. To train on data, use --data {path}.")
-    for name in ("label", "ignore", "imgsz", "classes", *(() if start else ("model",))):
+    for name in ("label", "ignore", "imgsz", "task", "window", "classes", *(() if start else ("model",))):
         if getattr(options, name):
             raise UsageError(f"--{name} is for built-in tasks. With a task file, {path} decides.")

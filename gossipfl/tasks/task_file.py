@@ -82,21 +82,26 @@ class FileTask:
         self._task: Task | None = None
         self._fingerprint = ""
         torch.manual_seed(options.seed)
-        names = self._names = _execute(path)
+        names = self._names = execute(path)
         for name in ("model", "train_data"):
             if name not in names:
                 raise UsageError(
                     f"{path} does not define `{name}`. A task file needs `model` and `train_data`."
                 )
-        model = self._model = _value(names["model"])
+        model = self._model = value_of(names["model"])
         if not isinstance(model, torch.nn.Module):
             raise UsageError(f"`model` in {path} must be a torch.nn.Module, not {type(model).__name__}.")
         if start:
-            load_weights(model, start.tensors, Path(options.model or ""))
+            load_weights(
+                model,
+                start.tensors,
+                Path(options.model or ""),
+                frozen_base=is_text(names.get("share"), "trainable"),
+            )
         model.to(device)
         self._supplied = bool(start or names.get("pretrained"))
         if "optimizer" in names:
-            self._optimizer = _value(names["optimizer"], model)
+            self._optimizer = value_of(names["optimizer"], model)
         else:
             self._optimizer = default_optimizer(model, options.lr, supplied=self._supplied)
         for group in self._optimizer.param_groups if options.lr else ():
@@ -153,10 +158,10 @@ class FileTask:
         batch_size = self._options.batch or DEFAULT_BATCH
         with report_errors_in(self._path):
             torch.set_rng_state(self._random_state)  # so that a random split of the same data is the same
-            whole = _dataset(_value(names["train_data"], path), "train_data")
+            whole = as_dataset(value_of(names["train_data"], path), "train_data")
             ours = _shard(whole, self._share, skips=self._skips)
             train = _loader(ours, batch_size, device, shuffle=True)
-            val = _dataset(_value(names["val_data"], path), "val_data") if "val_data" in names else []
+            val = as_dataset(value_of(names["val_data"], path), "val_data") if "val_data" in names else []
             held_out = _loader(val, batch_size, device, shuffle=False)
             classes = class_names(names.get("classes", getattr(whole, "classes", None)))
             sample_ids = task_data.sample_ids(ours)
@@ -201,7 +206,7 @@ class FileTask:
             data_id=None if names.get("data_id") is None else data_name(f"{names['data_id']} {part}"),
             supplied=self._supplied,
             clipped="optimizer" not in names,
-            share="trainable" if _is_text(names.get("share"), "trainable") else "all",
+            share="trainable" if is_text(names.get("share"), "trainable") else "all",
             sample_ids=sample_ids,
         )
         return task, fingerprint
@@ -230,7 +235,7 @@ class FileTask:
         return self._task
 
 
-def _execute(path: Path) -> dict[str, Any]:
+def execute(path: Path) -> dict[str, Any]:
     """As Python runs a script: its folder is importable, and loader workers can find its classes."""
     module = sys.modules[_MODULE_NAME] = types.ModuleType(_MODULE_NAME)
     module.__file__ = str(path.absolute())
@@ -239,7 +244,7 @@ def _execute(path: Path) -> dict[str, Any]:
     return vars(module)
 
 
-def _is_text(value: object, text: str) -> bool:
+def is_text(value: object, text: str) -> bool:
     return isinstance(value, str) and value == text
 
 
@@ -251,14 +256,14 @@ def _is_maker(defined: Any) -> bool:
     return inspect.isfunction(defined) or inspect.isclass(defined)
 
 
-def _value(defined: Any, *arguments: Any) -> Any:
+def value_of(defined: Any, *arguments: Any) -> Any:
     """The value itself, or what the function that makes it returns. A function may leave the argument out."""
     if not _is_maker(defined):
         return defined
     return defined(*arguments[: len(inspect.signature(defined).parameters)])
 
 
-def _dataset(data: Any, name: str) -> Any:
+def as_dataset(data: Any, name: str) -> Any:
     if isinstance(data, tuple) and data and all(isinstance(x, (np.ndarray, torch.Tensor)) for x in data):
         if len({len(part) for part in data}) > 1:
             raise UsageError(f"The arrays in `{name}` differ in length: {[len(part) for part in data]}.")

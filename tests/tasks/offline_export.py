@@ -126,3 +126,16 @@ def test_bad_usage_names_its_cause(capsys, arguments, cause):
 
 def test_nothing_above_tried_the_network():
     assert ATTEMPTS == []
+
+
+@pytest.mark.parametrize("flags", [("--task", "regress", "--window", 4), ("--task", "anomaly"), ("task.py",)])
+def test_sensor_models_and_a_task_files_model_give_what_torch_does(capsys, flags):
+    np.savetxt("t.csv", np.random.default_rng(0).normal(size=(400, 3)), delimiter=",")
+    Path("task.py").write_text(
+        "import torch\nmodel = torch.nn.Linear(2, 1)\ntrain_data = torch.randn(9, 2), torch.randn(9)"
+    )
+    command(capsys, "run", "--data", "t.csv", "--epochs", 1, "--no-mdns", "--port", 0, *flags)
+    assert (
+        "Checked  with onnxruntime on"
+        in command(capsys, "export", "--data", "t.csv", *flags[: flags == ("task.py",)]).out
+    )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gossipfl.data.recipe import Column, Recipe, Scaling
-from gossipfl.tasks.classify.models import build_model, check_model_name, to_input
+from gossipfl.tasks.classify.models import build_model, full_model_name, to_input
 from tests.tasks.helpers import refusal, save_model, write
 
 COLUMNS = (Column("x"), Column("y"))
@@ -59,16 +59,16 @@ def test_bytes_become_fractions_and_floats_stay():
 
 
 def test_an_unknown_name_gets_the_choices():
-    check_model_name("lenet")
-    assert "cnn, lenet, linear, mlp" in refusal(check_model_name, "cnnn")
+    full_model_name("lenet")
+    assert "cnn, lenet, linear, mlp" in refusal(full_model_name, "cnnn")
 
 
 def test_a_missing_or_broken_torchvision_is_explained(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision", None)
-    assert "install torchvision" in refusal(check_model_name, "resnet18")
+    assert "install torchvision" in refusal(full_model_name, "resnet18")
     monkeypatch.delitem(sys.modules, "torchvision")
     monkeypatch.syspath_prepend(write(tmp_path / "torchvision.py", "raise RuntimeError('no nms')").parent)
-    assert "no nms" in refusal(check_model_name, "resnet18")
+    assert "no nms" in refusal(full_model_name, "resnet18")
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "googlenet"])

@@ -57,9 +57,11 @@ def test_a_newcomer_is_told_how_its_columns_differ(tmp_path):
 
 
 def test_rows_are_held_out_by_class_and_scaling_sees_only_training_rows(tmp_path):
-    path = write(tmp_path / "t.csv", "".join(f"{i * i},{'a' if i < 80 else 'b'}\n" for i in range(100)))
+    path = write(
+        tmp_path / "t.csv", "".join(f"{i * 37 % 101},{'a' if i < 80 else 'b'}\n" for i in range(100))
+    )
     source, whole = read(path)
-    assert np.bincount(whole.val_y).tolist() == [9, 1]
+    assert "at random" in source.description and 0 < min(np.bincount(whole.val_y)) < len(whole.val_y) < 20
     shards = [read(path, share=Share(Shard(i, 2), seed=5)) for i in range(2)]
     assert all(np.array_equal(data.val_x, whole.val_x) for _, data in shards)
     assert len({whole.data_id, *(data.data_id for _, data in shards)}) == 3

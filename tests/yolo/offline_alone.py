@@ -50,7 +50,7 @@ def run(capsys, tmp_path):
     data = write_set(tmp_path / "set", count=8)
     Path("small.yaml").write_text(SMALL_MODEL)
     usual = ["--data", data, "--model", "small.yaml", "--imgsz", 64, "--epochs", 2, "--batch", 4, "--no-mdns"]
-    return lambda *more: command(capsys, "run", *usual, "--port", 0, *more)
+    return lambda *more: command(capsys, "run", *usual, "--port", 0, "--yolo", "plots=False", *more)
 
 
 @pytest.fixture
@@ -407,3 +407,23 @@ def test_a_model_file_cannot_make_ultralytics_run_its_text(change):
 
 def test_nothing_above_tried_the_network():
     assert ATTEMPTS == []
+
+
+def test_segmentation_trains_scores_plots_predicts_and_exports(run, capsys, tmp_path):
+    Path("masks.yaml").write_text(SMALL_MODEL.replace("Detect, [nc]", "Segment, [nc, 8, 16]"))
+    with pytest.raises(UsageError, match="no outline"):
+        run("--model", "masks.yaml")
+    for file in tmp_path.glob("set/*/labels/*.txt"):
+        label, x, y, side, _ = map(float, file.read_text().split())
+        corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * side / 2 + [x, y]
+        file.write_text(" ".join(map(str, [int(label), *corners.ravel()])))
+    run("--model", "masks.yaml", "--yolo", "plots=True")
+    assert "mask_mAP50" in json.loads((STATE / "result.json").read_text())["metrics"]
+    header, *rows = (STATE / "results.csv").read_text().splitlines()
+    assert rows and {"train/seg_loss", "metrics/mAP50(M)", "val/box_loss"} <= set(header.split(","))
+    assert {"results.png", "confusion_matrix.png"} <= {file.name for file in STATE.iterdir()}
+    assert ultralytics.YOLO(str(STATE / "weights/best.pt")).task == "segment"
+    found = command(capsys, "predict", "set/valid/images/0.png", "--json", "--confidence", 0).out
+    assert all("outline" in row for row in json.loads(found)["predictions"])
+    assert "mask_mAP50" in command(capsys, "evaluate", "--data", "set").out
+    assert "Checked" in command(capsys, "export").out

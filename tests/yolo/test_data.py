@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from gossipfl.data.split import Shard, Share, Split
 from gossipfl.errors import UsageError
-from gossipfl.tasks.yolo import find_yaml
 from gossipfl.tasks.yolo.data import data_yaml, paths
-from gossipfl.tasks.yolo.data.labels import parse_boxes
+from gossipfl.tasks.yolo.data.finding import find_detection_set
+from gossipfl.tasks.yolo.data.labels import parse_labels
 from gossipfl.tasks.yolo.data.reader import DetectionReader
 from tests.yolo.shapes import BOMB, COLOURS, write_set
 
@@ -154,7 +154,7 @@ def test_a_pipe_is_never_opened(root):
 @pytest.mark.parametrize(("lines", "cause"), [(10_001, "over 10,000 boxes"), (500_000, "over 4 MiB")])
 def test_a_label_file_has_limits(lines, cause):
     with pytest.raises(ValueError, match=cause):
-        parse_boxes(b"0 1 1 1 1\n" * lines, 1)
+        parse_labels(b"0 1 1 1 1\n" * lines, 1)
 
 
 @given(st.lists(st.sampled_from([*ROBOFLOW.split(), *"\n\t[]{}:,-'\"&*!|\\\0", " ", " ", "\n  ", "\\ud800"])))
@@ -170,7 +170,7 @@ def test_any_yaml_is_read_or_refused(tmp_path_factory, pieces):
 @given(st.lists(st.sampled_from(["0", "2", "3", "0.5", "1", "-1", "nan", "inf", "1e9", "0,5", "x", "\n"])))
 def test_any_label_file_gives_sound_boxes_or_names_a_line(words):
     try:
-        boxes = parse_boxes(f"1 .5 .5 {' '.join(words)}".encode(), 3)
+        boxes = parse_labels(f"1 .5 .5 {' '.join(words)}".encode(), 3).boxes
     except ValueError as error:
         assert str(error).startswith("line ")
     else:
@@ -187,7 +187,7 @@ def test_any_label_file_gives_sound_boxes_or_names_a_line(words):
     ],
 )
 def test_label_files_are_read_however_they_were_saved(data):
-    assert parse_boxes(data, 2).tolist() == [[1, 0.5, 0.25, 0.5, 0.25]]
+    assert parse_labels(data, 2).boxes.tolist() == [[1, 0.5, 0.25, 0.5, 0.25]]
 
 
 def test_bad_files_are_named_and_only_usable_images_count(root):
@@ -209,7 +209,7 @@ def test_bad_files_are_named_and_only_usable_images_count(root):
 
 def test_copies_of_a_set_share_an_id_and_other_labels_change_it(root, tmp_path):
     copy = shutil.copytree(root, tmp_path / "copy")
-    assert find_yaml(copy) == copy / "data.yaml"
+    assert find_detection_set(copy) == copy / "data.yaml"
     assert opened(copy / "data.yaml").data_id == opened(root / "data.yaml").data_id
     (copy / "train/labels/0.txt").write_text("1 0.5 0.5 0.1 0.1")
     assert opened(copy / "data.yaml").data_id != opened(root / "data.yaml").data_id

@@ -182,6 +182,6 @@ def _conform(images: Array, recipe: Recipe) -> Array:
     else:
         x = pixels.allocate(len(images), recipe.imgsz, 1)
         for i, image in enumerate(images):
-            x[i] = pixels.conform(Image.fromarray(image), recipe.imgsz, 1)
+            x[i] = pixels.conform(Image.fromarray(image), recipe.imgsz, 1, recipe.crop, recipe.bicubic)
     # Three equal channels need no more memory than one.
     return x if recipe.channels == 1 else np.broadcast_to(x, (len(x), *recipe.input_shape))

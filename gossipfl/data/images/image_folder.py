@@ -23,6 +23,7 @@ from gossipfl.data.summary import Summary
 from gossipfl.errors import UsageError
 from gossipfl.weights.tensor_bytes import Array
 
+_TINY = Recipe("images", "cnn", 1, 1)
 PROBED_IMAGES = 64  # that decide the typical size and colour
 
 
@@ -59,7 +60,7 @@ class ImageFolder(Source):
         if reading.watching:  # a class stays for good, so a broken file must not bring one
             new = set(labels) - skipped - reading.knows(set(labels))
             for path, label in zip(paths, labels):
-                if label in new and _decode(root, "/".join(path), 1, 1, notes) is not None:
+                if label in new and _decode(root, "/".join(path), _TINY, notes) is not None:
                     new.remove(label)
             skipped |= new
         kept = [i for i, label in enumerate(labels) if label not in skipped]
@@ -118,11 +119,13 @@ class ImageFolder(Source):
         """The images that can be read, and which those are."""
         x = pixels.allocate(len(samples), recipe.imgsz, recipe.channels)
         kept: list[int] = []
+        last = self._reading.recipe or recipe
+        known = self._reading.pixels if (last.crop, last.bicubic) == (recipe.crop, recipe.bicubic) else {}
         for sample in samples:
             name, file = "/".join(self._paths[sample]), self._files[sample]
-            image = self._reading.pixels.get(file.digest)
+            image = known.get(file.digest)
             if image is None or image.shape != recipe.input_shape:
-                image = _decode(self.path, name, recipe.imgsz, recipe.channels, self.warnings)
+                image = _decode(self.path, name, recipe, self.warnings)
                 if image is not None and _look_at(self.path / name, self._reading) != file:
                     self.warnings.add("Skipped images that changed while they were read", name)
                     continue
@@ -146,10 +149,10 @@ def _read_header(path: Path) -> _File:
         return _File(hashlib.sha256(path.read_bytes()).digest(), image.size, image.mode in pixels.GREY_MODES)
 
 
-def _decode(root: Path, name: str, size: int, channels: int, notes: Notes) -> Array | None:
+def _decode(root: Path, name: str, recipe: Recipe, notes: Notes) -> Array | None:
     try:
         with pixels.opened(root / name) as image:
-            return pixels.conform(image, size, channels)
+            return pixels.conform(image, recipe.imgsz, recipe.channels, recipe.crop, recipe.bicubic)
     except pixels.UnreadableImage as error:
         notes.add("Skipped unreadable images", f"{name} ({error})")
         return None

@@ -25,7 +25,7 @@ OPENCV_SUFFIXES = (".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".
 _SUFFIXES = (*OPENCV_SUFFIXES, ".gif", ".pbm", ".pgm", ".ppm")
 # Pillow goes by content, and some of its other formats (EPS) start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_BILINEAR = getattr(Image, "Resampling", Image).BILINEAR  # moved in Pillow 9.1
+_FILTERS = getattr(Image, "Resampling", Image)  # moved in Pillow 9.1
 
 
 class UnreadableImage(Exception):
@@ -65,10 +65,14 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise UnreadableImage(getattr(error, "strerror", None) or "cut short or damaged") from None
 
 
-def conform(image: Image.Image, size: int, channels: int) -> Array:
-    """uint8 CHW. The whole image is stretched to the square, since a crop could cut the subject off."""
+def conform(image: Image.Image, size: int, channels: int, crop: float = 0, bicubic: bool = False) -> Array:
+    """uint8 CHW. It is stretched, as a crop could cut the subject off, unless a model asks for one."""
     image.draft(None, (2 * size, 2 * size))  # JPEG decodes several times faster at a fraction of its size
-    image = upright(image).convert("L" if channels == 1 else "RGB").resize((size, size), _BILINEAR)
+    image, box = upright(image).convert("L" if channels == 1 else "RGB"), None
+    if crop:
+        (width, height), side = image.size, min(image.size) * min(crop, 1)
+        box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
+    image = image.resize((size, size), _FILTERS.BICUBIC if bicubic else _FILTERS.BILINEAR, box)
     return np.asarray(image).reshape(size, size, channels).transpose(2, 0, 1)
 
 

@@ -67,6 +67,8 @@ def read_sheet(path: Path, notes: Notes, known_names: Collection[str] = ()) -> S
     at, start = _find_header([[c.strip() for c in row] for row in rows[:SAMPLED_ROWS]], width, known)
     notes.add("Skipped title rows", *(f"{path}:{lines[i]}" for i in range(start) if i != at))
     header = [] if at is None else rows[at]
+    if len(header) == width - 1 > 0 and _have_row_names([row for row in rows[start:] if len(row) == width]):
+        header = ["", *header]
     unnamed = 0 < len(header) < width and any(
         "".join(row[len(header) : width]).strip() for row in rows[start:]
     )
@@ -89,6 +91,16 @@ def read_sheet(path: Path, notes: Notes, known_names: Collection[str] = ()) -> S
         if count > 1:
             raise UsageError(f"The header of {path} has {quoted(key)} twice. Rename one.")
     return Sheet(path, bool(header), names, columns, used, lines, len(text), text[-1] not in "\r\n")
+
+
+def _have_row_names(rows: Rows) -> bool:
+    """R writes them with no heading: rising whole numbers, or words that never recur."""
+    names = [row[0].strip() for row in rows]
+    if len(set(names)) < max(len(names), 3) or not any(row[-1].strip() for row in rows):
+        return False
+    if all(re.fullmatch("[0-9]{1,18}", name) for name in names):
+        return names == sorted(names, key=int)
+    return not any(map(is_number, names[:SAMPLED_ROWS]))
 
 
 def _fits(row: Sequence[str], width: int) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
+from itertools import compress
 from pathlib import Path
 from typing import Iterator
 
@@ -13,18 +12,26 @@ from gossipfl.data.holdout import HELD, NEW, HoldOut, drawn, mixed, numbered
 from gossipfl.data.names import column_key, counted, name_hash, quoted, some, some_quoted
 from gossipfl.data.notes import Notes
 from gossipfl.data.reading import Reading
-from gossipfl.data.recipe import Recipe
-from gossipfl.data.source import Data, Source, usual_spellings
+from gossipfl.data.recipe import ANOMALY, CLASSIFY, REGRESS, Column, Recipe
+from gossipfl.data.source import Data, Source
 from gossipfl.data.split import Share, hold_out
 from gossipfl.data.summary import ColumnSummary, Summary
-from gossipfl.data.tables.cells import is_number, word
-from gossipfl.data.tables.features import MIN_ROWS_TO_JUDGE, Feature, check_kind, encode, read_feature
+from gossipfl.data.tables.features import (
+    Feature,
+    check_kind,
+    encode,
+    read_categories,
+    read_feature,
+)
+from gossipfl.data.tables.labels import read_labels, read_targets
+from gossipfl.data.tables.order import Giveaway, blocks, giveaway, holds_dates, is_recording
 from gossipfl.data.tables.table_files import TableFiles
 from gossipfl.data.tables.whole_files import released_whole_files, whole_files
+from gossipfl.data.tables.windows import Windows, stretch_starts
 from gossipfl.errors import UsageError
 from gossipfl.weights.tensor_bytes import Array
 
-MAX_ODD_CLASSES = 20  # more fractions than this, or more labels that hardly repeat, are measurements
+_CONTEXT_ROWS = 8  # that tell a window from others
 
 
 class Table(Source):
@@ -33,34 +40,71 @@ class Table(Source):
     kind = "table"
 
     def __init__(self, path: Path, files: TableFiles, share: Share, notes: Notes, reading: Reading) -> None:
-        labels = _read_labels(path, files, notes)
-        skipped = {"", *reading.skipped_classes(set(labels) - {""}, notes)}
-        labelled = np.array([label not in skipped for label in labels])
-        super().__init__(path, [label for label in labels if label not in skipped], share, notes)
-        self._label, self._file_columns = files.label, files.file_columns
-        self._features = {}
-        for name in files.features:
-            feature = read_feature(name, files.pieces(name), notes)
-            self._features[column_key(name)] = Feature(feature.column, feature.values[labelled])
-            _warn_if_useless(feature, notes)
+        count, self._task = sum(len(sheet.lines) for sheet in files.sheets.values()), reading.task
+        labels = read_labels(path, files, notes) if self._task == CLASSIFY else [""] * count
+        targets = read_targets(path, files, notes) if self._task == REGRESS else np.zeros(count)
+        skipped = (
+            {"", *reading.skipped_classes(set(labels) - {""}, notes)} if self._task == CLASSIFY else set()
+        )
+        labelled = np.array([label not in skipped for label in labels]) & ~np.isnan(targets)
+        super().__init__(path, list(compress(labels, labelled)), share, notes)
+        self._label, self._file_columns, self._targets = files.label, files.file_columns, targets[labelled]
         names = self._names = list(files.sheets)
         file_of = np.repeat(np.arange(len(names)), [len(s.lines) for s in files.sheets.values()])[labelled]
+        self._file_of, self._window = file_of, 1
         self._rows_of = np.split(np.arange(len(file_of)), np.searchsorted(file_of, np.arange(1, len(names))))
+        self._read_features(files, labelled)
         held: Array = np.isin(file_of, [names.index(name) for name in files.held_out])
         if held.all():
             raise UsageError(f"No training row in {path} has a label in column {quoted(files.label)}.")
         self._given = (held, some(files.held_out, 2)) if held.any() else None
-        self._samples = f"rows of {counted(len(files.features), 'column')}"
+        self._samples = f"rows of {counted(len(self._offered), 'column')}"
         self.divide(HoldOut())
 
+    def _read_features(self, files: TableFiles, labelled: Array) -> None:
+        """Dates, clocks and ids are not offered to a new model. An older one still gets them."""
+        self._features: dict[str, Feature] = {}
+        self._left_out: dict[str, str] = {}  # by name, why
+        self._recording = False
+        for name in files.features:
+            pieces, key = files.pieces(name), column_key(name)
+            dates = holds_dates(pieces)
+            feature = read_categories(name, pieces) if dates else read_feature(name, pieces, self.warnings)
+            feature = self._features[key] = Feature(feature.column, feature.values[labelled])
+            found = None if dates else giveaway(feature, self._file_of, self._labels)
+            self._recording |= dates or found is Giveaway.CLOCK
+            if found is Giveaway.SUSPECT:
+                problem = (
+                    "These columns count the rows, or look like clocks or ids, and can give the label away"
+                )
+                self.warnings.add(f"{problem}; consider --ignore", quoted(name))
+            elif dates or found:
+                self._left_out[name] = "dates or times" if dates else "clocks or ids"
+            if not feature.column.categories and np.isnan(feature.values).all():
+                self.warnings.add("These columns are empty", quoted(name))
+        self._offered = [
+            key for key, each in self._features.items() if each.column.name not in self._left_out
+        ]
+        if not self._offered:
+            raise UsageError(
+                f"{self.path} has only dates, clocks or ids to learn from: {some_quoted(self._left_out)}."
+            )
+        offered = map(self._features.__getitem__, self._offered)
+        self._recording = self._recording or is_recording(offered, self._file_of, self._labels)
+
     def summary(self) -> str:
-        columns = tuple(_summarise(feature, self._train) for feature in self._features.values())
+        columns = tuple(_summarise(self._features[key], self._train) for key in self._offered)
+        target = _summarise(Feature(Column(""), self._targets), self._train)
         return Summary(
-            self.kind, columns=columns, label=self._label, file_columns=self._file_columns
+            self.kind, 0, 0, columns, self._label, self._file_columns, self._task, target
         ).to_json()
 
     def check_fits(self, recipe: Recipe) -> None:
         super().check_fits(recipe)
+        if recipe.task != self._task:
+            raise UsageError(
+                f"The model is for --task {recipe.task}. Pass that on every node, or another --name."
+            )
         missing = [column.name for column in recipe.columns if column_key(column.name) not in self._features]
         if missing:
             raise UsageError(
@@ -74,12 +118,13 @@ class Table(Source):
     def _take_share(self, held: Array, held_from: str) -> None:
         super()._take_share(held, held_from)
         shown = self._label if self._label.isdigit() else quoted(self._label)
-        self.description += f"; the label is column {shown}"
+        if self._task != ANOMALY:
+            self.description += f"; the {'label' if self.classes else 'target'} is column {shown}"
 
     def _hashes(self, recipe: Recipe | None) -> Array:
         """Of the columns that the model takes, in any order and however their cells are written."""
         keys = np.zeros(len(self._labels), np.uint64)
-        for key in sorted([column_key(c.name) for c in recipe.columns] if recipe else self._features):
+        for key in sorted([column_key(c.name) for c in recipe.columns] if recipe else self._offered):
             column, values = self._features[key].column, self._features[key].values
             if column.categories:
                 cells = np.array([*map(name_hash, column.categories), 0], np.uint64)[values]
@@ -87,13 +132,18 @@ class Table(Source):
                 bits = (values.astype("<f4") + np.float32(0)).view("<u4").astype(np.uint64) + np.uint64(1)
                 cells = np.where(np.isnan(values), np.uint64(0), bits)
             keys = mixed(keys, cells)
+        self._window, of_rows = recipe.window if recipe else 1, keys
+        starts = stretch_starts(self._file_of, np.zeros(len(keys), bool))
+        for back in range(1, _CONTEXT_ROWS if self._window > 1 else 1):  # a coarse sensor repeats single rows
+            keys = mixed(keys, of_rows[np.maximum(np.arange(len(keys)) - back, starts)])
         return keys
 
     def _propose(self, sides: Array) -> tuple[Array, str]:
-        by_row = drawn(numbered(self._keys))
+        in_blocks = self._recording or self._window > 1
+        by_row = blocks(self._rows_of, self._window) if in_blocks else drawn(numbered(self._keys))
         whole = whole_files(self._names, self._rows_of, self._keys, self._labels, sides)
         if whole is None:
-            return by_row, "at random"
+            return by_row, "in blocks of consecutive rows" if in_blocks else "at random"
         return np.where(whole == NEW, by_row, whole == HELD), "as whole files"
 
     def _released_hold_out(self) -> Array:
@@ -102,75 +152,47 @@ class Table(Source):
 
     def _load(self, recipe: Recipe, y: Array) -> Data:
         wanted = [column_key(column.name) for column in recipe.columns]
-        extra = (quoted(f.column.name) for key, f in self._features.items() if key not in wanted)
-        self.warnings.add("Left out columns that the model does not take", *extra)
-        features = [self._features[key] for key in wanted]
-        return Data(
-            encode(features, recipe.columns, self._train, self.warnings),
-            y[self._train],
-            encode(features, recipe.columns, self._val, self.warnings),
-            y[self._val],
-            self._fingerprint(self._train, self._content(sorted(wanted))),
-            self._sample_ids(self._train),
-        )
+        for key, feature in self._features.items():
+            name, reason = quoted(feature.column.name), self._left_out.get(feature.column.name)
+            if reason and key in wanted:
+                self.warnings.add(f"The model takes {reason}; for true scores, start anew with --fresh", name)
+            elif reason:
+                self.warnings.add(
+                    f"Left out {reason}, as --ignore would, since they give the label away", name
+                )
+            elif key not in wanted:
+                self.warnings.add("Left out columns that the model does not take", name)
+        features, parts = [self._features[key] for key in wanted], [self._train, self._val]
+        if recipe.window == 1:
+            train_x, val_x = (encode(features, recipe.columns, part, self.warnings) for part in parts)
+        else:
+            rows = np.arange(len(y))
+            starts, x = (
+                stretch_starts(self._file_of, np.isin(rows, self._val)),
+                encode(features, recipe.columns, rows, self.warnings),
+            )
+            if self._task == ANOMALY:  # a padded window is too easy to rebuild, and would lower the threshold
+                parts = [part[part - starts[part] >= recipe.window - 1] for part in parts]
+                if any(
+                    len(before) and not len(after) for before, after in zip((self._train, self._val), parts)
+                ):
+                    raise UsageError(
+                        f"{self.path} has too few consecutive rows for --window {recipe.window}. Lower it."
+                    )
+            train_x, val_x = (Windows(x, part, starts[part], recipe.window) for part in parts)
+        (train, val), y = parts, y if self.classes else self._targets.astype(np.float32)
+        data_id = self._fingerprint(self._train, self._content(sorted(wanted)))
+        return Data(train_x, y[train], val_x, y[val], data_id, self._sample_ids(train))
+
+    def _sample_ids(self, samples: Array) -> Array:
+        ids = super()._sample_ids(samples)
+        return mixed(ids, self._targets[samples].astype("<f4").view("<u4")) if self._task == REGRESS else ids
 
     def _content(self, keys: list[str]) -> Iterator[bytes]:
+        yield self._targets[self._train].astype("<f8").tobytes() if self._task == REGRESS else b""
         for feature in map(self._features.__getitem__, keys):
             yield "\0".join(feature.column.categories).encode()
             yield np.nan_to_num(feature.values[self._train].astype("<f8") + 0.0, nan=np.inf).tobytes()
-
-
-def _read_labels(path: Path, files: TableFiles, notes: Notes) -> list[str]:
-    """One per row, with "" where a row has none."""
-    pieces = files.pieces(files.label)
-    cells = Counter(cell for sheet, i in pieces for cell in sheet.columns[i])
-    words = {cell: word(cell) for cell in cells}
-    counts: Counter[str] = Counter()
-    for cell, count in cells.items():
-        counts[words[cell]] += count
-    del counts[""]
-    _check_classes(path, files.label, counts, notes)
-    usual = usual_spellings(sorted(counts, key=lambda name: (-counts[name], name)), notes)
-    names = {cell: usual.get(text, "") for cell, text in words.items()}
-    labels = []
-    for sheet, i in pieces:
-        found = [names[cell] for cell in sheet.columns[i]]
-        notes.add(
-            "Skipped rows with no label", *(sheet.place(row) for row, name in enumerate(found) if not name)
-        )
-        labels += found
-    if len(labels) >= MIN_ROWS_TO_JUDGE:
-        lone = (quoted(name) for name, count in Counter(labels).items() if name and count == 1)
-        notes.add("These classes have a single row; check for a typing error", *lone)
-    return labels
-
-
-def _check_classes(path: Path, name: str, counts: Counter[str], notes: Notes) -> None:
-    if not counts:
-        raise UsageError(
-            f"The label column {quoted(name)} of {path} is empty. Name the right one with --label."
-        )
-    rows = sum(counts.values())
-    fractions = sum(is_number(label) and bool(re.search("[.,]", label)) for label in counts)
-    hardly_repeat = 2 * len(counts) > rows
-    if fractions > MAX_ODD_CLASSES or (hardly_repeat and (fractions > 2 or len(counts) > MAX_ODD_CLASSES)):
-        raise UsageError(
-            f"The label column {quoted(name)} of {path} looks continuous or like an id, with {len(counts):,} "
-            f"different values in {rows:,} rows, such as {some_quoted(list(counts)[:3])}. "
-            "The built-in models classify: name the column of classes with --label."
-        )
-    if fractions:
-        notes.add("The labels include fractions; if this is the wrong column, pass --label", quoted(name))
-
-
-def _warn_if_useless(feature: Feature, notes: Notes) -> None:
-    name, values = quoted(feature.column.name), feature.values
-    if feature.column.categories:
-        return
-    if np.isnan(values).all():
-        notes.add("These columns are empty", name)
-    elif len(values) >= MIN_ROWS_TO_JUDGE and (np.diff(values) == 1).all():
-        notes.add("These columns only count the rows, which can give the label away; consider --ignore", name)
 
 
 def _summarise(feature: Feature, rows: Array) -> ColumnSummary:

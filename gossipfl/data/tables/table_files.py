@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Sequence
 
 from gossipfl.data.files import SPLIT_NAMES, TRAIN_NAMES, suffix, validation_name
-from gossipfl.data.names import column_key, quoted, some_quoted
+from gossipfl.data.names import column_key, quoted, some, some_quoted
 from gossipfl.data.notes import Notes
 from gossipfl.data.reading import Reading
+from gossipfl.data.recipe import ANOMALY
 from gossipfl.data.tables.cells import is_number
 from gossipfl.data.tables.delimited import check_size
 from gossipfl.data.tables.features import Pieces
@@ -32,8 +33,9 @@ class TableFiles:
     sheets: dict[str, Sheet]  # by relative name
     held_out: tuple[str, ...]  # the files that their names mark for validation
     file_columns: tuple[str, ...]
-    label: str
+    label: str  # empty if the task needs none, and none was found
     features: tuple[str, ...]
+    label_guessed: bool
 
     def pieces(self, name: str) -> Pieces:
         return [(sheet, sheet.positions[column_key(name)]) for sheet in self.sheets.values()]
@@ -59,20 +61,26 @@ def read_table_files(
     notes: Notes,
     reading: Reading,
 ) -> TableFiles:
-    sheets = _read_sheets(root, [*train, *val], [label or "", *ignore], notes, reading)
+    sheets, faults = _read_sheets(root, [*train, *val], [label or "", *ignore], notes, reading)
     if reading.watching:
         sheets = _without_cut_rows(sheets, notes)
     if not any(name in sheets for name in train):
-        raise UsageError(f"Found no table to train on in {root}: nothing in {some_quoted(train, 3)} is one.")
+        reasons = some([f"{name}: {faults.get(name, 'no whole row.')}" for name in train])
+        raise UsageError(f"Found no table to train on in {root}. {reasons}")
     first = _usual_sheet([sheets[name] for name in train if name in sheets])
     sheets = {name: _with_header_of(first, sheet, notes) for name, sheet in sheets.items()}
-    if len(first.used) < 2:
+    if len(first.used) < 2 and reading.task != ANOMALY:
         raise UsageError(
             f"{first.path} has only one column, and a table needs features and a label. "
             "Separate cells with commas, semicolons, tabs, bars or spaces."
         )
     ignored = {i for option in ignore for i in _find_columns(first, option)}
     at = first.used[-1] if label is None else _find_column(first, label, "--label")
+    guessed = label is None and reading.task != ANOMALY
+    if label is None and not guessed:  # a label that is there all the same must not become a feature
+        at = next((first.positions[key] for key in USUAL_LABELS if key in first.positions), -1)
+        at = -1 if at in ignored else at
+    label = first.names[at] if at >= 0 else ""
     if at in ignored:
         raise UsageError(
             f"Column {quoted(first.names[at])} is both ignored and the label. Name another with --label."
@@ -83,14 +91,14 @@ def read_table_files(
         features = tuple(name for name in features if column_key(name) in taken) or features
     if not features:
         raise UsageError(f"--ignore leaves {first.path} no column to learn from.")
-    if label is None and column_key(first.names[at]) not in USUAL_LABELS:
+    if guessed and column_key(label) not in USUAL_LABELS:
         notes.add(
             f"Took the last column, {quoted(first.names[at])}, as the label; consider --label",
             *(quoted(name) for name in features if column_key(name) in USUAL_LABELS),
         )
     for name, sheet in list(sheets.items()):
-        missing = [n for n in (*features, first.names[at]) if column_key(n) not in sheet.positions]
-        if name in val and missing == [first.names[at]] and sheet.has_header:
+        missing = [n for n in (*features, label) if n and column_key(n) not in sheet.positions]
+        if name in val and missing == [label] and sheet.has_header:
             notes.add("Left out validation files that have no label column", name)
             del sheets[name]
         elif missing or (not sheet.has_header and sheet.used != first.used):
@@ -101,7 +109,7 @@ def read_table_files(
                 raise UsageError(f"{sheet.path} {fault}, unlike {first.path}. Fix it, or move it elsewhere.")
             notes.add("Skipped files whose columns differ from the rest", name)
             del sheets[name]
-        elif label is None and sheet.positions[column_key(first.names[at])] != sheet.used[-1]:
+        elif guessed and sheet.positions[column_key(label)] != sheet.used[-1]:
             raise UsageError(
                 f"{sheet.path} and {first.path} end in different columns. Name the label with --label."
             )
@@ -111,7 +119,7 @@ def read_table_files(
             )
             notes.add("Left out columns that only some files have", *extra)
     held_out = tuple(name for name in val if name in sheets)
-    return TableFiles(sheets, held_out, tuple(first.names[i] for i in first.used), first.names[at], features)
+    return TableFiles(sheets, held_out, tuple(first.names[i] for i in first.used), label, features, guessed)
 
 
 def named_split(files: Sequence[str], notes: Notes) -> tuple[list[str], list[str]]:
@@ -136,8 +144,9 @@ def _role(name: str) -> str:
 
 def _read_sheets(
     root: Path, files: Sequence[str], known: Sequence[str], notes: Notes, reading: Reading
-) -> dict[str, Sheet]:
-    sheets = {}
+) -> tuple[dict[str, Sheet], dict[str, str]]:
+    """Also why each other file is none."""
+    sheets, faults = {}, {}
     size = lines = 0
     read = partial(_read_training_sheet, known=known)
     for name in files:
@@ -147,12 +156,13 @@ def _read_sheets(
         except UsageError as error:
             if len(files) == 1 or (_table_suffix(name) in _SURE_SUFFIXES and not isinstance(error, NoRows)):
                 raise
+            faults[name] = str(error).replace(str(root / name), "it")
             notes.add("Skipped files that hold no table", f"{name} ({str(error).split('. ')[0].rstrip('.')})")
             continue
         notes.merge(found)
         size, lines = size + sheets[name].size, lines + len(sheets[name].lines)
         check_size(root, size, lines)
-    return sheets
+    return sheets, faults
 
 
 def _read_training_sheet(path: Path, known: Sequence[str]) -> tuple[Sheet, Notes]:

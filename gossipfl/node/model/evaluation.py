@@ -140,7 +140,8 @@ class Evaluator:
             name[:MAX_TEXT]: float(value) for name, value in figures.metrics.items() if abs(value) < _WORST
         }
         counts = {name: (int(a), int(b), int(c)) for name, (a, b, c) in figures.classes.items()}
-        return Figures(dict(list(metrics.items())[:MAX_METRICS]), int(figures.samples), counts), changes
+        metrics = dict(list(metrics.items())[:MAX_METRICS])
+        return Figures(metrics, int(figures.samples), counts, figures.errors, figures.seen), changes
 
 
 def _known_classes(version: Version, classes: tuple[str, ...]) -> tuple[str, ...]:

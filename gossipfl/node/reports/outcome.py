@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from gossipfl.protocol.scores import baseline
 from gossipfl.protocol.versions import Version, scores_as_json
 from gossipfl.protocol.work import greater
 from gossipfl.store.checkpoints import Totals
@@ -44,6 +45,8 @@ class Outcome:
             "metrics": self.metrics,
             "fleet_metrics": scores.pop("metrics"),
             **scores,
+            "baseline_metrics": baseline(self.current.figures()),
+            "held_out": not self.current.figures().seen,
             "agreed_with": list(self.agreed_with),
             "fleet_samples_trained": self.fleet_samples_trained,
             "work_by_node": self.current.work,

@@ -1,1 +1,1 @@
-"""The built-in classifiers of images and tables: their models, training and prediction."""
+"""The built-in models of images and tables: how they are made, trained and used."""

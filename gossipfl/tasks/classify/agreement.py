@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Iterable, Sequence
 
 import msgspec
 
 from gossipfl.data.growth import TaskLayout, extended, merged, missing
 from gossipfl.data.names import fold, union_classes
-from gossipfl.data.recipe import Recipe
+from gossipfl.data.recipe import TIMM, Recipe
 from gossipfl.data.source import Source
 from gossipfl.data.summary import Summary, agree
 from gossipfl.errors import UsageError
@@ -16,6 +17,7 @@ from gossipfl.node.model.enrolment import PeerLayout
 from gossipfl.options.definitions import TaskOptions
 from gossipfl.protocol.messages import TaskInfo
 from gossipfl.protocol.records import check_classes
+from gossipfl.tasks.classify import pretrained
 from gossipfl.weights.layout import listing
 
 
@@ -26,14 +28,24 @@ class Agreement:
         self._source, self._options, self._model_name = source, options, model_name
         if options.classes and (unknown := missing(source.classes, options.classes)):
             raise UsageError(f"{source.path} has classes that --classes lacks: {listing(unknown)}.")
-        insists = bool(options.classes or options.model or options.imgsz)
+        insists = bool(options.classes or options.model or options.imgsz or options.window)
         self.proposal = TaskInfo(options.classes or source.classes, source.summary(), insists=insists)
         self._summary = msgspec.json.decode(self.proposal.summary, type=Summary)
 
     def decide(self, task_infos: Sequence[TaskInfo]) -> TaskInfo:
         """Merges the proposals of nodes that start together into one set of classes and one recipe."""
         summaries = [task_info.summary for task_info in task_infos]
-        recipe, scaling = agree(summaries, model=self._model_name, imgsz=self._options.imgsz)
+        name, options = self._model_name, self._options
+        own = (
+            pretrained.preprocessing(name)
+            if name and name.startswith(TIMM) and self._summary.kind == "images"
+            else {}
+        )
+        imgsz = own.pop("imgsz", None)
+        recipe, scaling = agree(
+            summaries, model=name, imgsz=options.imgsz or imgsz, window=options.window or 1
+        )
+        recipe = replace(recipe, **own)
         proposed = union_classes(task_info.classes for task_info in task_infos)
         spellings = {fold(name): name for name in reversed(proposed)}
         classes = self._options.classes or union_classes([list(spellings.values())])
@@ -62,7 +74,11 @@ class Agreement:
 
     def _adapted(self, ours: TaskLayout, peer: PeerLayout) -> TaskLayout:
         pinned, distinct = self._options.classes, len(set(map(fold, peer.classes)))
-        if not 2 <= distinct == len(peer.classes) or (pinned and missing(peer.classes, pinned)):
+        if (
+            distinct != len(peer.classes)
+            or min(distinct, 2) != 2 * bool(ours.classes)
+            or (pinned and missing(peer.classes, pinned))
+        ):
             return ours
         try:
             theirs = TaskLayout(peer.classes, Recipe.from_json(peer.recipe))
@@ -75,4 +91,7 @@ class Agreement:
         return TaskLayout(pinned or layout.classes, layout.recipe)
 
     def _allows(self, recipe: Recipe) -> bool:
-        return self._model_name in (None, recipe.model) and self._options.imgsz in (None, recipe.imgsz)
+        wishes = (self._model_name, self._options.imgsz, self._options.window)
+        return all(
+            wish in (None, has) for wish, has in zip(wishes, (recipe.model, recipe.imgsz, recipe.window))
+        )

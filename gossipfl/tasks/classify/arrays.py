@@ -7,25 +7,39 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from gossipfl.data.source import Data
 from gossipfl.node.model.enrolment import Evaluation
 from gossipfl.options.definitions import DEFAULT_BATCH, TaskOptions
+from gossipfl.tasks.classify.augment import augmented
 from gossipfl.tasks.classify.models import to_input
+from gossipfl.tasks.classify.objectives import loss_of, score_values
 from gossipfl.tasks.devices import to_device
 from gossipfl.tasks.loop import Task
 from gossipfl.tasks.scores import Batch, score
 from gossipfl.weights.tensor_bytes import Array
 
+_PHOTO_BATCH = 16
 _EVALUATION_VALUES = 2**18  # per batch: many small inputs, or as few large ones as in training
 
 
 def array_task(
-    model: nn.Module, optimizer: Any, data: Data, classes: Sequence[str], options: TaskOptions
+    model: nn.Module,
+    optimizer: Any,
+    data: Data,
+    classes: Sequence[str],
+    options: TaskOptions,
+    *,
+    photos: bool = False,
 ) -> Task:
-    batch_size, device = options.batch or DEFAULT_BATCH, next(model.parameters()).device
-    loss = nn.functional.cross_entropy
+    """`photos` is for a pretrained model, which is mostly given few of them."""
+    batch_size, device = (
+        options.batch or (_PHOTO_BATCH if photos else DEFAULT_BATCH),
+        next(model.parameters()).device,
+    )
+    loss = loss_of(model)
 
     def batches() -> Iterator[Batch]:
         rng = np.random.default_rng()  # unseeded, so that nodes with the same data shuffle differently
@@ -34,12 +48,18 @@ def array_task(
         while True:
             while len(order) < size:  # batches run on across passes, so that none is left short
                 order = np.concatenate([order, rng.permutation(len(data.train_y))])
-            yield _batch(data.train_x[order[:size]], data.train_y[order[:size]], device)
+            inputs, target = _batch(data.train_x[order[:size]], data.train_y[order[:size]], device)
+            yield [augmented(inputs[0])] if photos and not options.no_augment else inputs, target
             order = order[size:]
 
     def evaluate(among: Sequence[str] | None) -> Evaluation:
         held_out = in_order(data.val_x, data.val_y, batch_size, device)
-        return score(model, held_out, loss, classes, among).evaluation(classes)
+        found = (
+            score(model, held_out, loss, classes, among).evaluation(classes)
+            if classes
+            else Evaluation(score_values(model, held_out))
+        )
+        return Evaluation(replace(found.figures, seen=data.seen), found.correct)
 
     return Task(
         model,

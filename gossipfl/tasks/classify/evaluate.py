@@ -19,6 +19,7 @@ from gossipfl.options.definitions import DEFAULT_BATCH
 from gossipfl.protocol.scores import Figures
 from gossipfl.store.folder import model_file_at
 from gossipfl.tasks.classify.arrays import in_order
+from gossipfl.tasks.classify.objectives import score_values
 from gossipfl.tasks.classify.predict import load_classifier
 from gossipfl.tasks.scores import score
 
@@ -32,12 +33,12 @@ def evaluate(
     """
     file = model_file_at(model_path)
     model, recipe, known = load_classifier(file)
-    reading = Reading(scoring=True)
+    reading = Reading(scoring=True, task=recipe.task)
     reading.recipe = recipe
     source = open_source(data_path, label=label or recipe.label or None, reading=reading)
     source.check_fits(recipe)
     lacking = missing(source.classes, known)
-    if len(lacking) == len(source.classes):
+    if known and len(lacking) == len(source.classes):
         raise UsageError(
             f"{file} has the classes {some_quoted(known)}, and {data_path} has none of them: "
             f"{some_quoted(lacking)}."
@@ -49,6 +50,16 @@ def evaluate(
     notes.merge(source.warnings)
     if not len(data.val_y):
         raise UsageError(" ".join([f"Found nothing to score in {data_path}.", *notes.lines()]))
+
+    if not known:
+        with torch.no_grad():
+            return (
+                score_values(
+                    model.to(device).eval(), in_order(data.val_x, data.val_y, DEFAULT_BATCH, device)
+                ),
+                [],
+                used,
+            )
 
     def loss(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(output, target.clamp(max=len(known) - 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 import warnings
@@ -13,13 +14,16 @@ import torch
 from torch import nn
 
 from gossipfl.data.names import quoted
-from gossipfl.data.recipe import SMALL_MODELS, Recipe, Scaling
+from gossipfl.data.recipe import ANOMALY, REGRESS, SMALL_MODELS, TIMM, WINDOW_MODEL, Recipe, Scaling
 from gossipfl.errors import UsageError
 from gossipfl.protocol.records import MAX_CLASSES
+from gossipfl.tasks.classify import pretrained
+from gossipfl.tasks.classify.sensors import ROW_WIDTH, AlongTime, Autoencoder, Unscale
 from gossipfl.tasks.devices import to_device
 from gossipfl.weights.layout import MAX_VALUES
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
+_HIDDEN = {"linear": (), "mlp": (128, 64), WINDOW_MODEL: (64,)}
 _MAX_FINAL_SIDE = 7  # convolutions are added until the feature map is no wider than this
 
 
@@ -32,8 +36,8 @@ class Scale(nn.Module):
     def __init__(self, features: int, scaling: Scaling | None) -> None:
         super().__init__()
         scaling = scaling or Scaling((0.0,) * features, (1.0,) * features)
-        self.register_buffer("mean", torch.tensor(scaling.mean, dtype=torch.float32))
-        self.register_buffer("std", torch.tensor(scaling.std, dtype=torch.float32))
+        self.register_buffer("mean", torch.tensor(scaling.mean[:features], dtype=torch.float32))
+        self.register_buffer("std", torch.tensor(scaling.std[:features], dtype=torch.float32))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.nan_to_num((x - self.mean) / self.std)  # an empty cell becomes the mean
@@ -45,9 +49,15 @@ def to_input(x: Array, device: torch.device | str) -> torch.Tensor:
     return batch.float().div_(255) if batch.dtype == torch.uint8 else batch
 
 
-def load_weights(model: nn.Module, tensors: Tensors, path: Path) -> None:
+def load_weights(model: nn.Module, tensors: Tensors, path: Path, *, frozen_base: bool = False) -> None:
     state: Any = model.state_dict()  # for its layers' versions, without which MNASNet refuses to load
-    state.clear()
+    needed = (
+        [name for name, each in model.named_parameters() if each.requires_grad]
+        if frozen_base
+        else list(state)
+    )
+    for name in needed:
+        del state[name]
     state.update({name: torch.tensor(array) for name, array in tensors.items()})
     try:
         model.load_state_dict(state)
@@ -57,15 +67,31 @@ def load_weights(model: nn.Module, tensors: Tensors, path: Path) -> None:
         ) from None
 
 
-def check_model_name(name: str) -> None:
-    if name not in SMALL_MODELS:
+def full_model_name(name: str) -> str:
+    """Our own names come first, then torchvision's, and then timm's. Raises UsageError."""
+    if name in (*SMALL_MODELS, WINDOW_MODEL):
+        return name
+    if "." in name or "/" in name:
+        return pretrained.full_name(name)
+    try:
         _torchvision_builder(name)
+    except UsageError as error:
+        with contextlib.suppress(UsageError):
+            return pretrained.full_name(name)
+        raise UsageError(
+            f"{error} Pretrained ones have timm's names, such as timm/resnet18.a1_in1k."
+        ) from None
+    return name
 
 
 def build_model(recipe: Recipe, n_classes: int, scaling: Scaling | None = None) -> nn.Module:
     """The recipe and the classes may be a peer's or a file's, so sizes are checked before allocating."""
     if n_classes > MAX_CLASSES:
         raise UsageError(f"The model has {n_classes:,} classes, and the limit is {MAX_CLASSES:,}.")
+    if recipe.kind == "table":
+        return _table_model(recipe, n_classes, scaling)
+    if recipe.model.startswith(TIMM):
+        return pretrained.build(recipe, n_classes, pretrained=False)
     if recipe.model not in SMALL_MODELS:
         return _torchvision_model(recipe, n_classes)
     if recipe.model in ("cnn", "lenet"):
@@ -73,10 +99,22 @@ def build_model(recipe: Recipe, n_classes: int, scaling: Scaling | None = None) 
         # Pooling and convolution are much faster on a CPU in this layout. Values and shapes are unchanged.
         model: nn.Module = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return model
-    features = math.prod(recipe.input_shape)
-    first = Scale(features, scaling) if recipe.kind == "table" else nn.Flatten()
-    hidden = (128, 64) if recipe.model == "mlp" else ()
-    return nn.Sequential(first, *_dense(features, *hidden, n_classes))
+    return nn.Sequential(
+        nn.Flatten(), *_dense(math.prod(recipe.input_shape), *_HIDDEN[recipe.model], n_classes)
+    )
+
+
+def _table_model(recipe: Recipe, n_classes: int, scaling: Scaling | None) -> nn.Module:
+    layers: list[nn.Module] = [Scale(recipe.features, scaling)]
+    if recipe.task == ANOMALY:
+        return nn.Sequential(*layers, Autoencoder(recipe.input_shape))
+    if recipe.window > 1:
+        layers += [nn.Linear(recipe.features, ROW_WIDTH), nn.ReLU(), AlongTime()]
+    inputs = AlongTime.width if recipe.window > 1 else recipe.features
+    layers += _dense(inputs, *_HIDDEN[recipe.model], 1 if recipe.task == REGRESS else n_classes)
+    if recipe.task == REGRESS:
+        layers.append(Unscale(scaling.mean[-1], scaling.std[-1]) if scaling else Unscale(0, 1))
+    return nn.Sequential(*layers)
 
 
 def _dense(*widths: int) -> list[nn.Module]:

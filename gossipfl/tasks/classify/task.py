@@ -15,14 +15,14 @@ from gossipfl.api.session import Session
 from gossipfl.data.growth import TaskLayout, feature_names
 from gossipfl.data.names import fold
 from gossipfl.data.reading import Reading
-from gossipfl.data.recipe import Recipe, Scaling
+from gossipfl.data.recipe import CLASSIFY, REGRESS, TIMM, Recipe, Scaling
 from gossipfl.data.source import Source
-from gossipfl.errors import UsageError
+from gossipfl.errors import GossipError, UsageError
 from gossipfl.node.model.enrolment import PeerLayout
 from gossipfl.options.definitions import TaskOptions
 from gossipfl.protocol.messages import TaskInfo
 from gossipfl.store.model_file import ModelFile
-from gossipfl.tasks.classify import models
+from gossipfl.tasks.classify import models, pretrained
 from gossipfl.tasks.classify.agreement import Agreement
 from gossipfl.tasks.classify.arrays import array_task
 from gossipfl.tasks.classify.grow import grow
@@ -64,9 +64,15 @@ class BuiltinTask:
         self._described = ""
         self._refused: frozenset[str] = frozenset()  # recipes of peers that cannot be built here
         if self._model_name:
-            models.check_model_name(self._model_name)
+            self._model_name = models.full_model_name(self._model_name)
+        self._downloaded, self._no_weights = (
+            False,
+            "This node names no --model, and so has no pretrained weights.",
+        )
         if start and not start.recipe:
             raise UsageError(f"{options.model} is not from a built-in task. Load it in a task file instead.")
+        if options.classes and reading.task != CLASSIFY:
+            raise UsageError(f"--task {reading.task} has no classes. Drop --classes.")
         if options.classes and len(set(map(fold, options.classes))) < len(options.classes):
             raise UsageError("--classes names a class twice.")
         if source:
@@ -146,9 +152,9 @@ class BuiltinTask:
                 inherited or session.agree_on_task(agreement.proposal, agreement.decide)
             )
             layout = TaskLayout(chosen.classes, Recipe.from_json(chosen.recipe))
-            if len(classes := agreement.extend(layout).classes) > 1:
+            if len(classes := agreement.extend(layout).classes) > 1 or layout.recipe.task != CLASSIFY:
                 if scaling := _parse_scaling(chosen.scaling, layout.recipe):
-                    self._moments = dict(zip(feature_names(layout.recipe), zip(scaling.mean, scaling.std)))
+                    self._moments = dict(zip(_scaled_names(layout.recipe), zip(scaling.mean, scaling.std)))
                 return layout
             problem = f"There is only one class, {listing(classes)}."
             if not self._reading.watching:
@@ -174,22 +180,25 @@ class BuiltinTask:
         layout = agreement.extend(layout)
         data = source.load(layout.recipe, layout.classes)
         scaling = self._scaling(layout.recipe)
+        photos = layout.recipe.model.startswith(TIMM)
+        heads = pretrained.head_names(layout.recipe.model) if photos else ()
         if self._task and layout == self._layout:
             model, optimizer = self._task.model, self._task.optimizer
         else:
-            torch.manual_seed(options.seed)
-            model = models.build_model(layout.recipe, len(layout.classes), scaling).to(self._device)
-            optimizer = default_optimizer(model, options.lr, supplied=self._start is not None)
+            model = self._new_model(layout, scaling).to(self._device)
+            optimizer = default_optimizer(
+                model, options.lr, supplied=photos or bool(self._start), heads=heads
+            )
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
 
         def adapts_to(peer: PeerLayout) -> bool:
             return peer.recipe not in self._refused and agreement.adapt(layout, [peer]) != layout
 
         task = replace(
-            array_task(model, optimizer, data, layout.classes, options),
+            array_task(model, optimizer, data, layout.classes, options, photos=photos),
             recipe=layout.recipe.to_json(),
-            supplied=self._start is not None and self._task is None,  # a later model starts at random
-            grow=partial(grow, layout, shapes),
+            supplied=bool(self._start or self._downloaded) and not self._task,  # a later one is random
+            grow=partial(grow, layout, shapes, heads=heads),
             adapts_to=adapts_to,
         )
         self._hold_out.store(sides)
@@ -198,13 +207,39 @@ class BuiltinTask:
             session.log.warning("data", detail=note)
         if layout != self._layout:
             size = sum(parameter.numel() for parameter in model.parameters())
-            classes = listing(layout.classes)
-            self._say("Model", f"{layout.recipe.model}, {size:,} weights, for the classes {classes}")
+            purpose = (
+                f"the classes {listing(layout.classes)}" if layout.classes else f"--task {layout.recipe.task}"
+            )
+            self._say("Model", f"{layout.recipe.model}, {size:,} weights, for {purpose}")
         scaling_json = json.dumps(vars(scaling)) if scaling else ""
         session.offer_task(TaskInfo(layout.classes, "", task.recipe, scaling_json))
         self._source, self._layout, self._task = source, layout, task
         self._reading.classes, self._reading.recipe = layout.classes, layout.recipe
         return task
+
+    def _new_model(self, layout: TaskLayout, scaling: Scaling | None) -> torch.nn.Module:
+        """Pretrained weights are fetched only for a first start. Without them, a peer's are awaited."""
+        session, recipe = self._session, layout.recipe
+        resumed = self._task or (session.stored and not session.options.fresh)
+        torch.manual_seed(self._options.seed)
+        if recipe.model == self._model_name and recipe.model.startswith(TIMM) and not resumed:
+            try:
+                model, self._downloaded = pretrained.build(recipe, len(layout.classes), pretrained=True), True
+                return model
+            except pretrained.NoWeightsError as error:
+                self._no_weights = str(error)
+        return models.build_model(recipe, len(layout.classes), scaling)
+
+    def await_weights(self) -> None:
+        """After enrolling. A model that is meant to be pretrained never trains from random weights."""
+        assert self._layout
+        if self._layout.recipe.model.startswith(TIMM) and not self._session.await_supplied_weights(
+            self._no_weights
+        ):
+            raise GossipError(
+                f"{self._no_weights} No peer has them either. Start one device that has them, or that "
+                "can reach the model hub, and give the others --wait-for or --watch."
+            )
 
     def _describe(self, source: Source) -> None:
         if source.description != self._described:
@@ -213,7 +248,7 @@ class BuiltinTask:
 
     def _scaling(self, recipe: Recipe) -> Scaling | None:
         """For a model that is built anew. The weights that it then takes bring their own."""
-        moments = [self._moments.get(name, (0.0, 1.0)) for name in feature_names(recipe)]
+        moments = [self._moments.get(name, (0.0, 1.0)) for name in _scaled_names(recipe)]
         return Scaling(*zip(*moments)) if moments else None
 
     def _load_supplied(self, task: Task, start: ModelFile) -> None:
@@ -227,6 +262,10 @@ class BuiltinTask:
                 models.load_weights(task.model, start.tensors, path)  # --classes may rename the outputs
 
 
+def _scaled_names(recipe: Recipe) -> list[tuple[str, str]]:
+    return feature_names(recipe) + [("", "target")] * (recipe.task == REGRESS)
+
+
 def _scaling_in(tensors: Mapping[str, Array]) -> str:
     if "0.mean" not in tensors or "0.std" not in tensors:
         return ""
@@ -238,7 +277,7 @@ def _parse_scaling(text: str, recipe: Recipe) -> Scaling | None:
         return None
     try:
         mean, std = (tuple(map(float, json.loads(text)[key])) for key in ("mean", "std"))
-        if (len(mean),) == (len(std),) == recipe.input_shape:
+        if len(mean) == len(std) in (recipe.features, len(_scaled_names(recipe))):
             return Scaling(mean, std)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         pass

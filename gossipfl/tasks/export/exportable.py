@@ -10,7 +10,7 @@ import json
 import os
 import sys
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Callable, Iterator, Sequence, TypeVar
 
@@ -18,10 +18,11 @@ import numpy as np
 import torch
 
 from gossipfl.data.notes import Notes
+from gossipfl.data.recipe import ANOMALY, REGRESS
 from gossipfl.data.unlabelled import read_batches
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.tasks.classify.models import Scale, to_input
-from gossipfl.tasks.classify.predict import load_classifier
+from gossipfl.tasks.classify.predict import load_classifier, stored_threshold
 from gossipfl.weights.tensor_bytes import Array
 
 T = TypeVar("T")
@@ -61,29 +62,45 @@ def exportable_classifier(model_path: Path, data: Path | None, notes: Notes) -> 
         if not samples:
             raise UsageError(" ".join([f"--data {data} holds no sample that can be read.", *notes.lines()]))
 
+    output = {REGRESS: "value", ANOMALY: "error"}.get(recipe.task, "logits")
+    metadata = {"classes": json.dumps(classes), "recipe": recipe.to_json()}
+    if threshold := stored_threshold(model_path):
+        metadata["threshold"] = str(threshold)
+    return replace(traced(model, layers, noise, output, scaling), samples=samples, metadata=metadata)
+
+
+def traced(
+    model: torch.nn.Module,
+    layers: torch.nn.Module,
+    noise: torch.Tensor,
+    output: str,
+    scaling: tuple[Array, Array] | None = None,
+) -> Exportable:
+    """`layers` are the model's, less its scaling if that is given. `output` names what it gives."""
     graph, first = io.BytesIO(), "scaled" if scaling else "input"
     tracing = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
-    # torch writes attention, as in torchvision's `vit_` models, only from opset 14.
-    attention = any(isinstance(layer, torch.nn.MultiheadAttention) for layer in model.modules())
+    # torch writes attention, as in a vision transformer, only from opset 14.
+    attention = any("Attention" in kind.__name__ for layer in model.modules() for kind in type(layer).__mro__)
     with quiet_conversion():
         torch.onnx.export(
             layers,
             (noise,),
             graph,  # type: ignore[arg-type]
             input_names=[first],
-            output_names=["logits"],
-            dynamic_axes={first: {0: "batch"}, "logits": {0: "batch"}},
+            output_names=[output],
+            dynamic_axes={first: {0: "batch"}, output: {0: "batch"}},
             opset_version=14 if attention else OPSET,
             **tracing,  # type: ignore[arg-type]
         )
 
-    def differences(x: Array, output: Array) -> dict[str, float]:
+    def differences(x: Array, found: Array) -> dict[str, float]:
         with torch.no_grad():
-            gaps = model(torch.from_numpy(x)).softmax(1) - torch.from_numpy(output).softmax(1)
-        return {"scores": float(gaps.abs().max())}
+            expected, given = model(torch.from_numpy(x)), torch.from_numpy(found)
+        if output == "logits":
+            return {"scores": float((expected.softmax(1) - given.softmax(1)).abs().max())}
+        return {"scores": float(((expected - given).abs() / (1 + expected.abs())).max())}
 
-    metadata = {"classes": json.dumps(classes), "recipe": recipe.to_json()}
-    return Exportable(graph.getvalue(), samples, noise.numpy(), differences, metadata, scaling)
+    return Exportable(graph.getvalue(), [], noise.numpy(), differences, scaling=scaling)
 
 
 @contextlib.contextmanager

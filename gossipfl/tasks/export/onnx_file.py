@@ -20,6 +20,8 @@ from gossipfl.tasks.export.exportable import (
     exportable_classifier,
     quiet_conversion,
 )
+from gossipfl.tasks.task_file import report_errors_in
+from gossipfl.tasks.trained_file import TrainedTaskFile
 from gossipfl.tasks.yolo import holds_detector
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -53,7 +55,9 @@ class ExportResult:
     notes: list[str]
 
 
-def export(model_path: Path, output: Path | None, precision: str, data: Path | None) -> ExportResult:
+def export(
+    model_path: Path, output: Path | None, precision: str, data: Path | None, task_file: Path | None = None
+) -> ExportResult:
     """`data` holds samples to check on, and to calibrate int8 with."""
     model_path = model_file_at(model_path)
     name = model_path.stem + ("" if precision == "float32" else f".{precision}") + ".onnx"
@@ -63,7 +67,10 @@ def export(model_path: Path, output: Path | None, precision: str, data: Path | N
     if path.suffix.lower() != ".onnx":
         raise UsageError(f"--output must be a folder or end in .onnx, not {path}.")
     notes = Notes()
-    if holds_detector(model_path):
+    if task_file:
+        with report_errors_in(task_file):
+            model = TrainedTaskFile(task_file, model_path, data).exportable()
+    elif holds_detector(model_path):
         from gossipfl.tasks.yolo.bridge.export import exportable_detector
 
         model = exportable_detector(model_path, data, notes)

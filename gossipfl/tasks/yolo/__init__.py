@@ -17,16 +17,6 @@ KIND = "detection"  # in a model's recipe
 INSTALL = "In a clone of gossipfl, run: pip install '.[yolo]'"
 
 
-def find_yaml(data: Path) -> Path | None:
-    """The data.yaml that --data names, itself or as the folder of a detection set."""
-    if not os.path.isdir(data):
-        return data if suffix(data.name) in (".yaml", ".yml") else None
-    for name in ("data.yaml", "data.yml", "dataset.yaml"):
-        if os.path.isfile(data / name) and (os.path.isdir(data / "labels") or any(data.glob("*/labels"))):
-            return data / name
-    return None
-
-
 def holds_detector(model: Path) -> bool:
     """`model` is a model file, or the folder that holds one."""
     if suffix(model.name) == ".pt" and not os.path.isdir(model):

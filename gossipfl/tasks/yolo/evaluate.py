@@ -13,12 +13,12 @@ from gossipfl.data.split import Share
 from gossipfl.errors import UsageError
 from gossipfl.protocol.scores import Figures
 from gossipfl.store.model_file import ModelFile
-from gossipfl.tasks.yolo import find_yaml
 from gossipfl.tasks.yolo.bridge.detectors import Detector, open_detector, rebuild
 from gossipfl.tasks.yolo.bridge.library import checked_settings
-from gossipfl.tasks.yolo.bridge.recipe import DetectorRecipe, checked_architecture
+from gossipfl.tasks.yolo.bridge.recipe import DetectorRecipe, checked_architecture, task_of
 from gossipfl.tasks.yolo.bridge.scoring import plain_loader, score
 from gossipfl.tasks.yolo.data.detection_set import DetectionSet
+from gossipfl.tasks.yolo.data.finding import find_detection_set
 from gossipfl.tasks.yolo.data.reader import DetectionReader
 from gossipfl.tasks.yolo.growth import CLASS_OUTPUT, grow
 from gossipfl.tasks.yolo.settings import BATCH
@@ -34,11 +34,14 @@ def evaluate(
     Its rows are true classes and its columns predicted ones, as in `Figures.classes`, with the background
     last. Classes are matched by name. The boxes of one that the model lacks count as missed.
     """
-    file = find_yaml(data_path)
+    file = find_detection_set(data_path)
     if file is None:
-        raise UsageError(f"{model_path} is a detector, so --data must name a data.yaml, not {data_path}.")
-    names, images, found = DetectionReader(file, Share()).read_to_score()
+        raise UsageError(
+            f"{model_path} is a detector, so --data must name a data.yaml or the like, not {data_path}."
+        )
     detector = open_detector(model_path)
+    task = task_of(detector.model.yaml)
+    names, images, found = DetectionReader(file, Share(), outlines=task == "segment").read_to_score()
     classes = known = tuple(detector.model.names.values())
     single = known == _SINGLE_CLASS
     if not single:
@@ -55,7 +58,7 @@ def evaluate(
         notes.merge(found)
     model = (detector.model if classes == known else _with_classes(detector, classes)).float().to(device)
     model.args = settings = checked_settings(
-        {"imgsz": detector.imgsz, "batch": BATCH, "plots": False, "single_cls": single}
+        {"imgsz": detector.imgsz, "batch": BATCH, "plots": False, "single_cls": single, "task": task}
     )
     model.criterion = None  # a checkpoint's own may be for another device
     try:

@@ -36,6 +36,13 @@ class Detection:
     box: tuple[int, ...]  # left, top, right and bottom, in pixels
 
 
+@dataclass(frozen=True)
+class Segment(Detection):
+    """The same with its mask."""
+
+    outline: list[list[int]]  # points of x and y
+
+
 class Annotator:
     """Runs a detector over images and videos, and saves copies with the boxes drawn."""
 
@@ -140,6 +147,11 @@ class Annotator:
             Detection(source, result.names[int(label)], confidence, tuple(map(round, box)))
             for *box, confidence, label in result.boxes.data.tolist()
         ]
+        if result.masks is not None:
+            found = [
+                Segment(**vars(each), outline=np.rint(xy).astype(int).tolist())
+                for each, xy in zip(found, result.masks.xy)
+            ]
         return found, result.plot()
 
 

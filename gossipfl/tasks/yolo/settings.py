@@ -9,7 +9,7 @@ from typing import Any
 from gossipfl.errors import UsageError
 from gossipfl.options.definitions import TaskOptions
 
-DEFAULT_MODEL = "yolov8n.pt"
+DEFAULT_MODELS = {"detect": "yolov8n.pt", "segment": "yolov8n-seg.pt"}
 BATCH, _IMGSZ = 16, 640
 _MIN_IMGSZ = 64  # below it, a last batch of one image leaves BatchNorm a single value
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -19,8 +19,9 @@ _REFUSED = {
     **dict.fromkeys(("resume", "exist_ok"), "the same command resumes a run by itself"),
     **dict.fromkeys(("time", "patience"), "the fleet ends together, after --epochs"),
     **dict.fromkeys(("save", "save_period", "save_dir"), "a node keeps its own checkpoints"),
-    **dict.fromkeys(("plots", "split", "save_json"), "pass it to `yolo val` afterwards"),
-    **dict.fromkeys(("task", "mode", "distill_model"), "only plain detection training is supported"),
+    **dict.fromkeys(("split", "save_json"), "pass it to `yolo val` afterwards"),
+    **dict.fromkeys(("task", "mode", "distill_model"), "only plain detection and segmentation are supported"),
+    "overlap_mask": "masks are always kept as one map for each image",
     "quantize": "use `gossipfl export --precision` afterwards",
     "pretrained": "--model NAME.pt starts from weights, and --model NAME.yaml does not",
     "fraction": "use --shard",
@@ -30,6 +31,10 @@ _REFUSED = {
 
 def parse_overrides(options: TaskOptions) -> dict[str, Any]:
     """The settings given with --yolo and --lr, checked as far as is possible without Ultralytics."""
+    if options.task not in (None, *DEFAULT_MODELS) or options.window:
+        raise UsageError(
+            f"{options.data} is a detection set. It takes --task detect or segment, and no --window."
+        )
     for name in ("label", "ignore", "classes"):
         if getattr(options, name):
             raise UsageError(f"--{name} is not for detection: {options.data} names the classes. Drop it.")

@@ -12,7 +12,7 @@ from typing import Any, Iterator
 import torch
 
 from gossipfl.api.session import Next, Session
-from gossipfl.errors import GossipError
+from gossipfl.errors import GossipError, UsageError
 from gossipfl.node.model.enrolment import Enrolment, PeerLayout
 from gossipfl.node.reports.outcome import Outcome
 from gossipfl.options.definitions import TaskOptions
@@ -23,7 +23,8 @@ from gossipfl.tasks.yolo.bridge.dataset import ImagesGone
 from gossipfl.tasks.yolo.bridge.detectors import open_initial_model
 from gossipfl.tasks.yolo.bridge.library import SCRATCH, checked_settings, send_warnings_to, ultralytics
 from gossipfl.tasks.yolo.bridge.loop import DetectionLoop
-from gossipfl.tasks.yolo.bridge.trainer import Batches, FleetTrainer
+from gossipfl.tasks.yolo.bridge.recipe import task_of
+from gossipfl.tasks.yolo.bridge.trainer import Batches, FleetSegmentationTrainer, FleetTrainer
 from gossipfl.tasks.yolo.classes import with_peer
 from gossipfl.tasks.yolo.data.detection_set import RESOLVED_YAML, DetectionSet
 from gossipfl.tasks.yolo.data.source import DetectionSource
@@ -47,9 +48,16 @@ class DetectionTask:
     def __init__(self, source: DetectionSource, options: TaskOptions, overrides: dict[str, Any]) -> None:
         """Refuses bad settings and a missing model before any node starts."""
         self._source, self._options, self._overrides = source, options, overrides
-        self._name = options.model or settings.DEFAULT_MODEL
+        self._name = options.model or settings.DEFAULT_MODELS[options.task or "detect"]
         self._checked = checked_settings(settings.with_defaults(overrides, options, classes=1))
         self._initial = open_initial_model(self._name)
+        self._task = task_of(self._initial.architecture)
+        if options.task not in (None, self._task):
+            raise UsageError(
+                f"--task {options.task} needs a model such as {settings.DEFAULT_MODELS[options.task or '']}."
+            )
+        if self._task == "segment":
+            source.need_outlines()
         self._classes: tuple[str, ...] = ()  # of the last enrolment
         self._loop: DetectionLoop | None = None  # of the present trainer, once it has enrolled
 
@@ -80,7 +88,7 @@ class DetectionTask:
         where = {"device": device, "project": str(SCRATCH), "name": "train", "exist_ok": True}
         given = {**self._settings, **where, "data": str(self._resolved)}
         try:
-            self._trainer = FleetTrainer(
+            self._trainer = (FleetSegmentationTrainer if self._task == "segment" else FleetTrainer)(
                 given, self._initial, data, self._feed, may_vanish=self._source.watches
             )
             with contextlib.closing(self._trainer):
@@ -167,6 +175,9 @@ class DetectionTask:
     def _on_outcome(self, outcome: Outcome) -> None:
         with _writing(self._session.folder.best):
             write_best(self._session.folder, self._settings)
+        if self._loop and self._overrides.get("plots", True):
+            with self._session.away():
+                self._loop.draw_plots()
         self._callbacks.on_finish(self._session, outcome)
 
 

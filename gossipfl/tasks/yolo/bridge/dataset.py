@@ -51,7 +51,7 @@ class CheckedDataset(ultralytics.data.dataset.YOLODataset):  # type: ignore[misc
             "pad": 0.0 if training else 0.5,
             "batch_size": batch,
             "stride": stride,
-            **{name: getattr(settings, name) for name in ("imgsz", "single_cls", "classes")},
+            **{name: getattr(settings, name) for name in ("imgsz", "single_cls", "classes", "task")},
         }
         with contextlib.redirect_stdout(io.StringIO()):  # caching draws a progress bar, verbose or not
             try:
@@ -93,7 +93,7 @@ class CheckedDataset(ultralytics.data.dataset.YOLODataset):  # type: ignore[misc
         return [str(image.path) for image in self._images]
 
     def get_labels(self) -> list[dict[str, Any]]:
-        return [_label(str(image.path), image.shape, image.boxes) for image in self._images]
+        return [_label(str(image.path), image.shape, image.boxes, image.outlines) for image in self._images]
 
     def _blank_sample(self, index: int) -> Any:
         label, self._blank = self.labels[index], True
@@ -104,13 +104,13 @@ class CheckedDataset(ultralytics.data.dataset.YOLODataset):  # type: ignore[misc
             self.labels[index], self._blank = label, False
 
 
-def _label(file: str, shape: tuple[int, int], boxes: Any) -> dict[str, Any]:
+def _label(file: str, shape: tuple[int, int], boxes: Any, outlines: Sequence[Any] = ()) -> dict[str, Any]:
     return {
         "im_file": file,
         "shape": shape,
         "cls": boxes[:, :1].copy(),
         "bboxes": boxes[:, 1:].copy(),
-        "segments": [],
+        "segments": [outline.copy() for outline in outlines],
         "keypoints": None,
         "normalized": True,
         "bbox_format": "xywh",

@@ -17,7 +17,7 @@ from gossipfl.store.folder import model_file_at
 from gossipfl.store.model_file import ModelFile, read_model
 from gossipfl.tasks.yolo import is_detector
 from gossipfl.tasks.yolo.bridge.library import MAY_DOWNLOAD, SCRATCH, ultralytics
-from gossipfl.tasks.yolo.bridge.recipe import DetectorRecipe, checked_architecture
+from gossipfl.tasks.yolo.bridge.recipe import DetectorRecipe, checked_architecture, task_of
 from gossipfl.tasks.yolo.growth import CLASS_BRANCH
 
 CHECKPOINT_MARKER = "written_by_gossipfl"  # a key of our checkpoints
@@ -40,7 +40,7 @@ class Detector:
 
     def checkpoint(self, settings: dict[str, Any] | None = None) -> bytes:
         """A best.pt. It holds float32, so that its weights are exactly those of model.safetensors."""
-        arguments = {**(settings or {}), "task": "detect", "imgsz": self.imgsz}
+        arguments = {**(settings or {}), "task": task_of(self.model.yaml), "imgsz": self.imgsz}
         buffer = io.BytesIO()
         fields = {CHECKPOINT_MARKER: True, "model": self.model, "train_args": arguments, "epoch": -1}
         torch.serialization.save({**fields, "version": ultralytics.__version__}, buffer)
@@ -91,7 +91,8 @@ def open_detector(path: Path) -> Detector:
 
 def rebuild(file: ModelFile) -> Detector:
     recipe = DetectorRecipe.from_json(file.recipe)
-    model = ultralytics.nn.tasks.DetectionModel(
+    kinds = ultralytics.nn.tasks
+    model = (kinds.SegmentationModel if task_of(recipe.architecture) == "segment" else kinds.DetectionModel)(
         with_classes(recipe.architecture, len(file.classes)), verbose=False
     )
     state = {name: torch.tensor(array) for name, array in file.tensors.items()}
@@ -101,6 +102,11 @@ def rebuild(file: ModelFile) -> Detector:
     model.load_state_dict(state)
     model.names, model.nc = dict(enumerate(file.classes)), len(file.classes)
     return Detector(model.eval(), recipe.imgsz)
+
+
+def first_output(output: Any) -> Any:
+    """The boxes and scores, however deep a head has put them."""
+    return first_output(output[0]) if isinstance(output, (tuple, list)) else output
 
 
 def with_classes(architecture: dict[str, Any], classes: int) -> dict[str, Any]:

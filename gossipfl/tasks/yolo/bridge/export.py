@@ -13,12 +13,11 @@ from gossipfl.data.images import pixels
 from gossipfl.data.notes import Notes
 from gossipfl.errors import UsageError
 from gossipfl.tasks.export.exportable import MAX_SAMPLES, OPSET, Exportable, evenly_spaced, quiet_conversion
-from gossipfl.tasks.yolo import find_yaml
-from gossipfl.tasks.yolo.bridge.detectors import open_detector
+from gossipfl.tasks.yolo.bridge.detectors import first_output, open_detector
 from gossipfl.tasks.yolo.bridge.library import ultralytics
-from gossipfl.tasks.yolo.data.data_yaml import read_data_yaml
 from gossipfl.tasks.yolo.data.detection_set import RESOLVED_YAML
-from gossipfl.tasks.yolo.data.paths import find_images
+from gossipfl.tasks.yolo.data.finding import find_detection_set
+from gossipfl.tasks.yolo.data.formats import list_set
 from gossipfl.tasks.yolo.predict import read_image
 from gossipfl.weights.tensor_bytes import Array
 
@@ -42,15 +41,16 @@ def exportable_detector(model_path: Path, data: Path | None, notes: Notes) -> Ex
             samples = []  # the model has been copied away from its run, or the images have gone
 
     def differences(x: Array, output: Array) -> dict[str, float]:
-        final_boxes = output.shape[-1] == 6  # a head that needs no NMS gives corners, score and class
+        # A head that needs no NMS gives corners, score and class. A mask's coefficients come last in either.
+        final_boxes = output.shape[-1] == 6 + getattr(model.model[-1], "nm", 0)
         if final_boxes != getattr(model, "end2end", False):
             model.end2end = final_boxes
         with torch.no_grad():
-            expected = model(torch.from_numpy(x))[0].numpy()
+            expected = first_output(model(torch.from_numpy(x))).numpy()
         if final_boxes:  # boxes with nearly equal scores may swap places
             return {"scores": float(np.abs(expected - output)[..., 4].max())}
-        gaps = np.abs(expected - output)
-        scores = expected[:, 4:].max(1, keepdims=True)
+        gaps = np.abs(expected - output)[:, : 4 + len(model.names)]
+        scores = expected[:, 4 : gaps.shape[1]].max(1, keepdims=True)
         confident = scores >= min(0.25, scores.max())  # the best box at least, or none might be compared
         return {"scores": float(gaps[:, 4:].max()), "boxes": float((gaps[:, :4] * confident).max() / side)}
 
@@ -60,11 +60,10 @@ def exportable_detector(model_path: Path, data: Path | None, notes: Notes) -> Ex
 
 def _samples(data: Path, side: int, notes: Notes) -> list[Array]:
     most = min(max(_MAX_PIXELS // side**2, 8), MAX_SAMPLES)
-    if yaml_file := find_yaml(data):
+    if detection_set := find_detection_set(data):
         # From both splits: a node's own images may lack classes, whose features int8 would then cut off.
-        data_yaml = read_data_yaml(yaml_file)
-        splits = (find_images(data_yaml, split, notes)[1] for split in (data_yaml.train, data_yaml.val))
-        files = [file for split in splits for file in evenly_spaced(split, most // 2)]
+        found = list_set(detection_set, notes)
+        files = [each.image for split in (found.train, found.val) for each in evenly_spaced(split, most // 2)]
     elif os.path.isdir(data):
         files = [data / name for name in list_files(data, notes) if pixels.is_image_name(name)]
     else:

@@ -43,7 +43,9 @@ try:
     import cv2
     import matplotlib
     import ultralytics.models.yolo.detect
+    import ultralytics.models.yolo.segment
     import ultralytics.utils.downloads
+    import ultralytics.utils.plotting
 except Exception as _error:  # a torchvision built for another torch fails with RuntimeError and more
     if isinstance(_error, ModuleNotFoundError):
         raise GossipError(

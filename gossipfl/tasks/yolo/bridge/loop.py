@@ -5,15 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from gossipfl.api.session import Session
 from gossipfl.node.model.enrolment import Evaluation
 from gossipfl.protocol.scores import Figures
 from gossipfl.tasks.loop import EVALUATION_SHARE, REPORT_SECONDS
 from gossipfl.tasks.yolo.bridge.ema import EmaAdapter
+from gossipfl.tasks.yolo.bridge.results import ResultsTable
 from gossipfl.tasks.yolo.bridge.scoring import plain_loader, predicting_only, score
 from gossipfl.tasks.yolo.bridge.trainer import Batches, FleetTrainer
 from gossipfl.tasks.yolo.data.detection_set import showing
@@ -34,6 +37,7 @@ class DetectionLoop:
         self._adapter, self._session, self._epochs = adapter, session, epochs
         self._schedule = Schedule(*(getattr(settings, field.name) for field in dataclasses.fields(Schedule)))
         self._epoch = -1
+        self._results = ResultsTable(session.folder.results_table, trainer)
 
     def train(self, source: Batches) -> Batches:
         """Yields batches until the round's budget is spent. Each is trained on before the next."""
@@ -58,6 +62,7 @@ class DetectionLoop:
                 samples = len(batch["img"])
                 yield batch
                 session.step(samples)
+                self._results.note_step()
                 losses.append(trainer.loss.detach() / samples)
             if now - reported >= REPORT_SECONDS or session.done:
                 self.metrics = {**self.metrics, "loss": float(torch.stack(losses).float().mean())}
@@ -89,9 +94,29 @@ class DetectionLoop:
         counts = {name: each for name, each in figures.classes.items() if name in earlier}
         return Evaluation(Figures(figures.metrics, figures.samples, counts))
 
-    def _score_ema(self) -> Figures:
+    def draw_plots(self) -> None:
+        """Of the version in the live model. No picture is worth a run's result."""
+        try:
+            self._adapter.reset_ema()
+            self._score_ema(self._session.folder.path)
+            self._results.draw()
+        except Exception as error:
+            self._session.log.warning("plots not drawn", detail=f"{type(error).__name__}: {error}")
+
+    def _score_ema(self, plots: Path | None = None) -> Figures:
         trainer = self.trainer
-        return score(trainer.ema.ema, trainer.classes, trainer.test_loader, trainer.args)[0]
+        figures = score(
+            trainer.ema.ema, trainer.classes, trainer.test_loader, trainer.args, plots, self._add_row
+        )[0]
+        return replace(figures, seen=trainer.images.seen)
+
+    def _add_row(self, validated: dict[str, Any]) -> None:
+        try:
+            self._results.add_row(validated)
+        except OSError as error:
+            self._session.log.warning(
+                "metrics not saved", detail=f"Cannot write results.csv: {error.strerror}."
+            )
 
     def _apply(self, current: StepSettings) -> None:
         trainer, args = self.trainer, self.trainer.args
@@ -124,4 +149,5 @@ def split_batch(batch: dict[str, Any], most: int) -> Batches:
         start, end = images * index // count, images * (index + 1) // count
         ours = (start <= owners) & (owners < end)
         boxes = {key: batch[key][ours] for key in ("cls", "bboxes")}
-        yield {"img": batch["img"][start:end], **boxes, "batch_idx": owners[ours] - start}
+        maps = {key: batch[key][start:end] for key in ("img", "masks", "sem_masks") if key in batch}
+        yield {**maps, **boxes, "batch_idx": owners[ours] - start}

@@ -15,7 +15,7 @@ from gossipfl.data.names import quoted
 from gossipfl.tasks.yolo import KIND
 from gossipfl.tasks.yolo.bridge.library import ultralytics
 
-_HEADS = ("Detect", "v10Detect")
+_HEADS = {"Detect": "detect", "v10Detect": "detect", "Segment": "segment", "Segment26": "segment"}
 _NOT_ARCHITECTURE = ("yaml_file", "nc", "ch", "channels")
 _MAX_CHARS = 2**16  # as JSON, which spells out what YAML's aliases repeat
 _ACTIVATION = re.compile(r"(torch\.)?nn\.\w+\([0-9., ]*\)")
@@ -43,6 +43,10 @@ class DetectorRecipe:
         return cls(recipe.imgsz, checked_architecture(recipe.architecture))
 
 
+def task_of(architecture: dict[str, Any]) -> str:
+    return _HEADS[architecture["head"][-1][2]]
+
+
 def checked_architecture(model_yaml: dict[str, Any]) -> dict[str, Any]:
     """Raises ValueError unless all layers are plain ones: Ultralytics passes some of this text to eval."""
     pieces = json.JSONEncoder(skipkeys=True, default=str).iterencode(model_yaml)
@@ -53,7 +57,7 @@ def checked_architecture(model_yaml: dict[str, Any]) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError):
         raise ValueError("it does not describe a YOLO model") from None
     if not layers or layers[-1] not in _HEADS:
-        raise ValueError(f"it ends in {quoted(''.join(layers[-1:]))}, and only plain detection is supported")
+        raise ValueError(f"it ends in {quoted(''.join(layers[-1:]))}, and only boxes and masks are supported")
     for name in layers:
         module = torch.nn if name.startswith("nn.") else ultralytics.nn.modules
         kind = getattr(module, name.split(".")[-1], None)

@@ -18,7 +18,7 @@ import torch
 
 from gossipfl.tasks.yolo.bridge import cpu_kernels
 from gossipfl.tasks.yolo.bridge.dataset import CheckedDataset
-from gossipfl.tasks.yolo.bridge.detectors import InitialModel, with_classes
+from gossipfl.tasks.yolo.bridge.detectors import InitialModel, first_output, with_classes
 from gossipfl.tasks.yolo.bridge.ema import EmaAdapter
 from gossipfl.tasks.yolo.bridge.library import ultralytics
 from gossipfl.tasks.yolo.bridge.recipe import DetectorRecipe
@@ -127,6 +127,10 @@ class FleetTrainer(ultralytics.models.yolo.detect.DetectionTrainer):  # type: ig
         return _LoaderProxy(loader, self._feed)
 
 
+class FleetSegmentationTrainer(FleetTrainer, ultralytics.models.yolo.segment.SegmentationTrainer):  # type: ignore[misc]
+    """The same for masks."""
+
+
 class _LoaderProxy:
     """Stands in for the training loader: one endless epoch, passed through `feed`."""
 
@@ -177,7 +181,7 @@ def _half_precision_works(model: Any) -> bool:
     if device.type != "cuda":
         return False
     with torch.no_grad(), torch.autocast("cuda"):
-        output = copy.deepcopy(model).eval()(torch.rand(2, 3, 256, 256, device=device))[0]
+        output = first_output(copy.deepcopy(model).eval()(torch.rand(2, 3, 256, 256, device=device)))
     works = bool(output.isfinite().all())
     if not works:
         ultralytics.utils.LOGGER.warning("This GPU gives NaN in float16, so training is in float32.")

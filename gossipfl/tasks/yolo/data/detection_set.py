@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Collection, Sequence
 
@@ -28,6 +29,8 @@ class LabelledImage:
     boxes: Array
     digest: bytes  # with the classes as ids
     sample_id: int  # with the classes as names, so it stays when they are numbered anew
+    outlines: tuple[Array, ...] = ()  # one for each box, if the set is read for segmentation
+    picture_id: bytes = b""  # a hash of the image alone
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class DetectionSet:
     description: str
     notes: Notes
     label_names: tuple[str, ...]  # by the ids in the label files, as data.yaml lists them
+    seen: bool = False  # the validation images are training images too
 
     @property
     def data_id(self) -> str:
@@ -86,8 +90,12 @@ class DetectionSet:
 
 def showing(images: Sequence[LabelledImage], labels: Collection[int]) -> list[LabelledImage]:
     """With only the boxes of those classes, and without the images that show only others."""
-    kept = ((image, image.boxes[np.isin(image.boxes[:, 0], list(labels))]) for image in images)
-    return [replace(image, boxes=boxes) for image, boxes in kept if len(boxes) or not len(image.boxes)]
+    kept = ((image, np.isin(image.boxes[:, 0], list(labels))) for image in images)
+    return [
+        replace(image, boxes=image.boxes[shown], outlines=tuple(compress(image.outlines, shown)))
+        for image, shown in kept
+        if shown.any() or not len(image.boxes)
+    ]
 
 
 def images_written_to(file: Path) -> set[Path] | None:

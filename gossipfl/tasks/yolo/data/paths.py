@@ -83,7 +83,7 @@ def _label_places(image: Path) -> Iterator[Path]:
     yield image
 
 
-def _listed(data_yaml: DataYaml, file: Path, notes: Notes) -> list[Path]:
+def listed_lines(file: Path) -> list[str]:
     data = read_bytes(file, _MAX_LIST_BYTES + 1)
     if len(data) > _MAX_LIST_BYTES:
         raise UsageError(f"{file} is over {_MAX_LIST_BYTES // 2**20} MiB, too large for a list of images.")
@@ -91,6 +91,11 @@ def _listed(data_yaml: DataYaml, file: Path, notes: Notes) -> list[Path]:
     lines = [match[0].strip().strip('"') for match in matches]
     if len(lines) > MAX_FILES:
         raise UsageError(f"{file} has over {MAX_FILES:,} lines, too many for a list of images.")
+    return [line for line in lines if line.strip("\0\x1a")]
+
+
+def _listed(data_yaml: DataYaml, file: Path, notes: Notes) -> list[Path]:
+    lines = listed_lines(file)
     images: list[Path] = []
     missing: list[str] = []
     for line in (line for line in dict.fromkeys(lines) if is_path(line) and suffix(line) in OPENCV_SUFFIXES):

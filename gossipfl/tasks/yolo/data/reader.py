@@ -18,13 +18,14 @@ from gossipfl.data.reading import Reading
 from gossipfl.data.split import HELD_OUT_ONE_IN, Share
 from gossipfl.errors import UsageError
 from gossipfl.tasks.yolo.data import labels
-from gossipfl.tasks.yolo.data.data_yaml import read_data_yaml
 from gossipfl.tasks.yolo.data.detection_set import DetectionSet, LabelledImage
-from gossipfl.tasks.yolo.data.paths import find_images, label_file
+from gossipfl.tasks.yolo.data.formats import list_set
+from gossipfl.tasks.yolo.data.listing import Entry
 from gossipfl.weights.tensor_bytes import Array
 
 _HASHED_BYTES = 2**16  # of each image: enough to tell it from any other
 _MIN_SIDE = 10
+_FEWEST_TO_SPARE = 5  # photos
 _EXIF_ORIENTATION, _ROTATED_90 = 274, (5, 6, 7, 8)
 
 
@@ -44,7 +45,9 @@ class _Picture:
 class DetectionReader:
     """Reads one set as often as it changes, and each good file in it only once."""
 
-    def __init__(self, file: Path, share: Share) -> None:
+    def __init__(self, file: Path, share: Share, *, outlines: bool = False) -> None:
+        """`outlines` is for segmentation, which cannot use an object that has only a box."""
+        self._outlines = outlines
         self.file, self._share = file, share
         self._reading = Reading()
         self._seen: list[Path] = []  # by the present reading
@@ -54,20 +57,26 @@ class DetectionReader:
 
         Without `background`, all such images show no object.
         """
-        data_yaml, notes = read_data_yaml(self.file), Notes()
-        train_roots, train_files = find_images(data_yaml, data_yaml.train, notes)
-        val_roots, val_files = find_images(data_yaml, data_yaml.val, notes)
-        self._seen = []
-        train = self._usable(train_files, data_yaml.names, background, notes, "training")
-        if val_files:
-            val = self._usable(val_files, data_yaml.names, background, notes, "validation")
+        notes, self._seen, seen = Notes(), [], False
+        found = list_set(self.file, notes)
+        train = self._usable(found.train, found.names, background, notes, "training")
+        if found.val:
+            val = self._usable(found.val, found.names, background, notes, "validation")
+            val, seen = _without_copies(val, train, notes)
         else:
             val = [image for image in train if _is_held_out(image)]
+            if (
+                not 0 < len(val) < len(train)
+                and len(photos := set(map(_source_photo, train))) >= _FEWEST_TO_SPARE
+            ):
+                spared = min(photos, key=name_hash)
+                val = [image for image in train if _source_photo(image) == spared]
             if not 0 < len(val) < len(train):
                 raise UsageError(
-                    f"{self.file} has no `val:` line, and too few images to hold some out. Add one."
+                    f"{self.file} has no `val:` line or split, and too few images to hold some out. Add one."
                 )
-            train = [image for image in train if not _is_held_out(image)]
+            held = {image.path for image in val}
+            train = [image for image in train if image.path not in held]
         self._reading.keep_only(self._seen)
         train = _take_shard(train, self._share)
         if not train:
@@ -76,31 +85,31 @@ class DetectionReader:
             )
         description = (
             f"{counted(len(train), 'image')} with {sum(len(image.boxes) for image in train):,} boxes from "
-            f"{some([str(root) for root in train_roots])}; {len(val):,} to score on, "
-            + (f"from {some([str(root) for root in val_roots])}" if val_roots else "held out by file name")
+            f"{found.train_from}; {len(val):,} to score on, "
+            + (f"from {found.val_from}" if found.val else "held out by file name")
         )
-        return DetectionSet(data_yaml.names, train, val, description, notes, data_yaml.names)
+        return DetectionSet(found.names, train, val, description, notes, found.names, seen)
 
     def read_to_score(self) -> tuple[tuple[str, ...], list[LabelledImage], Notes]:
         """The names and the validation images. With a `val:` line, no training image is needed."""
-        data_yaml, notes = read_data_yaml(self.file), Notes()
-        if not data_yaml.val:
+        notes = Notes()
+        found = list_set(self.file, notes, only_val=True)
+        if not found.val:
             whole = self.read()
             return whole.classes, whole.val, whole.notes
-        files = find_images(data_yaml, data_yaml.val, notes)[1]
-        return data_yaml.names, self._usable(files, data_yaml.names, None, notes, "validation"), notes
+        return found.names, self._usable(found.val, found.names, None, notes, "validation"), notes
 
     def _usable(
         self,
-        files: Sequence[Path],
+        entries: Sequence[Entry],
         names: Sequence[str],
         background: Container[Path] | None,
         notes: Notes,
         split: str,
     ) -> list[LabelledImage]:
         images, errors, unlabelled = [], [], []
-        for path in files:
-            label = label_file(path)
+        for entry in entries:
+            path, label = entry.image, entry.label
             self._seen += [path, label or path]
             if not (label or background is None or path in background):
                 notes.add(
@@ -108,8 +117,14 @@ class DetectionReader:
                 )
                 continue
             try:
-                boxes = self._boxes(label, len(names))
-                images.append(_labelled(path, self._reading.cached(path, _checked_picture), boxes, names))
+                picture = self._reading.cached(path, _checked_picture)
+                found = self._labels(entry, picture, len(names))
+                if self._outlines and not all(len(outline) for outline in found.outlines):
+                    raise ValueError("an object has no outline, which segmentation needs")
+                notes.add(
+                    "Dropped a last number that looks like a confidence", *[str(label)] * found.had_confidence
+                )
+                images.append(_labelled(path, picture, found.boxes, found.outlines * self._outlines, names))
             except pixels.UnreadableImage as error:
                 errors.append(f"{path} ({error})")
             except (ValueError, UsageError) as error:
@@ -117,9 +132,8 @@ class DetectionReader:
             else:
                 unlabelled += [] if label else [str(path)]
         if not any(len(image.boxes) for image in images):
-            advice = (
-                f"The boxes of images/NAME.jpg belong in labels/NAME.txt, and there are none for {files[0]}"
-            )
+            first = entries[0].image
+            advice = f"The boxes of images/NAME.jpg belong in labels/NAME.txt, and there are none for {first}"
             raise UsageError(
                 f"None of the {split} images of {self.file} has usable boxes. {some(errors) or advice}."
             )
@@ -127,12 +141,19 @@ class DetectionReader:
         notes.add("Took images with no label file to show no object", *unlabelled)
         return images
 
-    def _boxes(self, label: Path | None, classes: int) -> Array:
-        def read(file: Path | None) -> Array:
-            return labels.parse_boxes(read_bytes(file, labels.MAX_BYTES + 1) if file else b"", classes)
+    def _labels(self, entry: Entry, picture: _Picture, classes: int) -> labels.Labels:
+        def read(file: Path | None) -> labels.Labels:
+            return labels.parse_labels(read_bytes(file, labels.MAX_BYTES + 1) if file else b"", classes)
 
-        boxes = self._reading.cached(label, read) if label else read(None)
-        return boxes if boxes[:, 0].max(initial=0) < classes else read(label)  # data.yaml has lost a class
+        if entry.objects is not None:
+            (height, width), stated = picture.shape, entry.size
+            if min(stated) > 0 and abs(stated[0] / stated[1] * height / width - 1) > 0.1:
+                raise ValueError(
+                    f"it is for {stated[0]:g}x{stated[1]:g} pixels, and the image has {width}x{height}"
+                )
+            return labels.from_pixels(entry.objects, *(stated if min(stated) > 0 else (width, height)))
+        found = self._reading.cached(entry.label, read) if entry.label else read(None)
+        return found if found.boxes[:, 0].max(initial=0) < classes else read(entry.label)  # a class has gone
 
 
 def _checked_picture(path: Path) -> _Picture:
@@ -150,10 +171,32 @@ def _checked_picture(path: Path) -> _Picture:
     return _Picture((height, width), sha256)
 
 
-def _labelled(path: Path, picture: _Picture, boxes: Array, names: Sequence[str]) -> LabelledImage:
-    by_name = "\n".join(names[int(label)] for label in boxes[:, 0]).encode() + boxes[:, 1:].tobytes()
-    sample_id = int.from_bytes(picture.hash_with(by_name)[:8], "big")
-    return LabelledImage(path, picture.shape, boxes, picture.hash_with(boxes.tobytes()), sample_id)
+def _labelled(
+    path: Path, picture: _Picture, boxes: Array, outlines: tuple[Array, ...], names: Sequence[str]
+) -> LabelledImage:
+    points = b"".join(outline.tobytes() for outline in outlines)
+    by_name = "\n".join(names[int(label)] for label in boxes[:, 0]).encode() + boxes[:, 1:].tobytes() + points
+    sample_id, digest = (
+        int.from_bytes(picture.hash_with(by_name)[:8], "big"),
+        picture.hash_with(boxes.tobytes() + points),
+    )
+    return LabelledImage(path, picture.shape, boxes, digest, sample_id, outlines, picture.hash_with(b""))
+
+
+def _without_copies(
+    val: list[LabelledImage], train: list[LabelledImage], notes: Notes
+) -> tuple[list[LabelledImage], bool]:
+    """The images to score on, and whether they have to be training images."""
+    trained = {image.picture_id for image in train}
+    copies = [str(image.path) for image in val if image.picture_id in trained]
+    rest = [image for image in val if image.picture_id not in trained]
+    if any(len(image.boxes) for image in rest):
+        notes.add("Left out validation images that are training images too", *copies)
+        return rest, False
+    notes.add(
+        "The validation images are training images too, which flatters every score; set others apart", *copies
+    )
+    return val, True
 
 
 def _source_photo(image: LabelledImage) -> str:

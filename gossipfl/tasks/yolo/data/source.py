@@ -15,7 +15,7 @@ from gossipfl.errors import UsageError
 from gossipfl.observe.logs import Log
 from gossipfl.tasks.yolo.classes import with_names
 from gossipfl.tasks.yolo.data.detection_set import DetectionSet, images_written_to
-from gossipfl.tasks.yolo.data.paths import paths_to_watch
+from gossipfl.tasks.yolo.data.formats import paths_to_watch
 from gossipfl.tasks.yolo.data.reader import DetectionReader
 
 
@@ -29,12 +29,17 @@ class DetectionSource:
     def __init__(self, file: Path, share: Share, log: Log, *, watch: bool) -> None:
         """Without `watch`, raises UsageError at once if the set is of no use."""
         self.watches = watch
-        self._reader, self._log = DetectionReader(file, share), log
+        self._reader, self._share, self._log = DetectionReader(file, share), share, log
         self._at_start = None if watch else self._reader.read()
         self._watcher: Watcher | None = None
         self._changed = threading.Event()
         self._background: set[Path] | None = None
         self._notes, self._failure = Notes(), ""
+
+    def need_outlines(self) -> None:
+        """For a model that has turned out to segment."""
+        self._reader = DetectionReader(self._reader.file, self._share, outlines=True)
+        self._at_start = None if self.watches else self._reader.read()
 
     @contextlib.contextmanager
     def watching(self, on_change: Callable[[], object]) -> Iterator[None]:

@@ -1,0 +1,125 @@
+"""COCO JSON: one file for each split, with the images, categories and annotations as lists."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, List, Optional, Sequence, Union
+
+import msgspec
+
+from gossipfl.data.files import read_bytes
+from gossipfl.data.notes import Notes
+from gossipfl.errors import UsageError
+from gossipfl.store.files import decode_text
+from gossipfl.tasks.yolo.data.listing import Entry, ImageIndex, Listing, PixelObject, divided, split_of
+
+MAX_BYTES = 2**29
+_Id = Union[int, str]
+
+
+class _Image(msgspec.Struct):
+    """An entry of `images`."""
+
+    id: _Id
+    file_name: str
+    width: Optional[float] = None
+    height: Optional[float] = None
+
+
+class _Category(msgspec.Struct):
+    """An entry of `categories`."""
+
+    id: _Id
+    name: Union[str, int]
+    supercategory: Optional[str] = None
+
+
+class _Annotation(msgspec.Struct):
+    """An entry of `annotations`."""
+
+    image_id: _Id
+    category_id: _Id
+    bbox: Optional[List[float]] = None  # left, top, width and height
+    segmentation: Any = None
+    iscrowd: Union[bool, int, None] = None
+
+
+class _Document(msgspec.Struct):
+    """One file."""
+
+    images: List[_Image]
+    categories: List[_Category]
+    annotations: List[_Annotation] = []
+
+
+def read_coco(root: Path, files: Sequence[str], images: ImageIndex, notes: Notes) -> Listing:
+    """Classes are matched by name, as the files of one set may number them differently."""
+    documents, faults, names = {}, [], {}
+    for name in files:
+        try:
+            documents[name] = _parse(root / name)
+        except ValueError as error:
+            faults.append(f"{root / name} is not COCO JSON with boxes: {error!s:.200}.")
+    if faults and (not documents or any("captions" not in fault for fault in faults)):
+        raise UsageError(f"{faults[0]} Export it again.")
+    for name in sorted(documents, key=lambda name: split_of(name) != "train"):
+        names.update(dict.fromkeys(_class_names(documents[name]).values()))
+    ids, entries = {name: index for index, name in enumerate(names)}, []
+    for name, document in documents.items():
+        classes = {key: ids[each] for key, each in _class_names(document).items()}
+        objects: dict[str, list[PixelObject]] = {str(image.id): [] for image in document.images}
+        for each in document.annotations:
+            if str(each.image_id) not in objects or str(each.category_id) not in classes:
+                notes.add("Skipped annotations whose image or category is not listed", name)
+            elif each.iscrowd:
+                notes.add("Skipped crowd regions", name)
+            elif found := _object(each, classes[str(each.category_id)]):
+                objects[str(each.image_id)].append(found)
+            else:
+                notes.add("Skipped annotations with neither a box nor an outline", name)
+        for image in document.images:
+            if path := images.find(image.file_name, name):
+                size = (image.width or 0, image.height or 0)
+                entries.append(
+                    (split_of(name), Entry(root / path, root / name, objects[str(image.id)], size))
+                )
+            else:
+                notes.add(f"Skipped images that {name} lists and that are not there", image.file_name)
+    return divided(root, list(names), entries, notes)
+
+
+def _parse(file: Path) -> _Document:
+    data = read_bytes(file, MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{file} is over the limit of {MAX_BYTES // 2**20} MiB. Export the set as YOLO.")
+    try:
+        return msgspec.json.decode(decode_text(data).rstrip("\0\x1a"), type=_Document, strict=False)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(error) from None
+
+
+def _class_names(document: _Document) -> dict[str, str]:
+    """By id, in their order. Roboflow adds one category that only stands above the others."""
+    used = {str(each.category_id) for each in document.annotations}
+    above = {each.supercategory for each in document.categories if each.supercategory != each.name}
+    ordered = sorted(document.categories, key=lambda each: (len(str(each.id)), str(each.id)))
+    return {
+        str(each.id): str(each.name) for each in ordered if str(each.id) in used or each.name not in above
+    }
+
+
+def _object(annotation: _Annotation, label: int) -> PixelObject | None:
+    """An outline in several parts goes round each in turn. One given as run lengths is not used."""
+    try:
+        parts = [
+            part for part in msgspec.convert(annotation.segmentation, List[List[float]]) if len(part) >= 6
+        ]
+    except msgspec.ValidationError:
+        parts = []
+    closed = [[*part[: len(part) // 2 * 2], *part[: 2 * (len(parts) > 1)]] for part in parts]
+    outline = [value for part in (*closed, *(part[:2] for part in closed[-2:0:-1])) for value in part]
+    if annotation.bbox and len(annotation.bbox) == 4:
+        left, top, width, height = annotation.bbox
+        return label, (left, top, left + width, top + height), outline
+    xs, ys = outline[::2], outline[1::2]
+    return (label, (min(xs), min(ys), max(xs), max(ys)), outline) if outline else None

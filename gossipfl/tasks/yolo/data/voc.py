@@ -1,0 +1,83 @@
+"""Pascal VOC: an XML file for each image, and perhaps lists of each split's images."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Sequence
+from xml.etree import ElementTree
+
+from gossipfl.data.files import read_bytes, suffix
+from gossipfl.data.names import some, tidy, union_classes
+from gossipfl.data.notes import Notes
+from gossipfl.errors import UsageError
+from gossipfl.store.files import decode_text
+from gossipfl.tasks.yolo.data import labels
+from gossipfl.tasks.yolo.data.listing import Entry, ImageIndex, Listing, divided, split_of
+from gossipfl.tasks.yolo.data.paths import listed_lines
+
+
+def read_voc(root: Path, files: Sequence[str], images: ImageIndex, notes: Notes) -> Listing:
+    parsed, faults = {}, []
+    for name in (name for name in files if suffix(name) == ".xml"):
+        try:
+            parsed[name] = _parse(root / name)
+        except ValueError as error:
+            faults.append(f"{name} ({error})")
+    if not parsed:
+        raise UsageError(f"None of the Pascal VOC files in {root} can be read: {some(faults)}.")
+    notes.add("Skipped label files that cannot be read", *faults)
+    names = union_classes([label for label, _ in objects] for _, _, objects in parsed.values())
+    ids, listed, entries = {name: index for index, name in enumerate(names)}, _listed_splits(root, files), []
+    for name, (written, size, objects) in parsed.items():
+        stem = PurePosixPath(name).stem  # files are often renamed in pairs, which leaves <filename> stale
+        if image := images.find(f"{stem}.jpg", name) or images.find(written, name):
+            entry = Entry(root / image, root / name, [(ids[label], box, ()) for label, box in objects], size)
+            entries.append((listed.get(stem) or split_of(str(PurePosixPath(name).parent)), entry))
+        else:
+            notes.add("Skipped label files whose image is not there", name)
+    return divided(root, names, entries, notes)
+
+
+def _parse(file: Path) -> tuple[str, tuple[float, float], list[tuple[str, list[float]]]]:
+    """The image's name and size, and each object's class and corners. Raises ValueError."""
+    data = read_bytes(file, labels.MAX_BYTES + 1)
+    text = re.sub(r"\A\s*<\?xml.*?\?>", "", decode_text(data)).rstrip("\0\x1a")
+    if len(data) > labels.MAX_BYTES or "<!ENTITY" in text:
+        raise ValueError(f"over {labels.MAX_BYTES // 2**20} MiB, or it defines entities")
+    try:
+        tree = ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise ValueError(f"not XML: {error}") from None
+    if tree.tag != "annotation":
+        raise ValueError("not Pascal VOC")
+
+    def number(parent: ElementTree.Element, path: str, default: str = "") -> float:
+        try:
+            return float(((parent.findtext(path) or "").strip() or default).replace(",", "."))
+        except ValueError:
+            raise ValueError(f"<{path}> is not a number") from None
+
+    corners = [f"bndbox/{corner}" for corner in ("xmin", "ymin", "xmax", "ymax")]
+    objects = [
+        (tidy(each.findtext("name") or ""), [number(each, path) for path in corners])
+        for each in tree.findall("object")
+    ]
+    if not all(label for label, _ in objects):
+        raise ValueError("an object has no name")
+    return (
+        (tree.findtext("filename") or "").strip(),
+        (number(tree, "size/width", "0"), number(tree, "size/height", "0")),
+        objects,
+    )
+
+
+def _listed_splits(root: Path, files: Sequence[str]) -> dict[str, str]:
+    """By stem, from ImageSets/Main/train.txt and the like."""
+    found = {}
+    for split in ("test", "val", "valid", "train"):
+        for name in (name for name in files if name.lower().endswith(f"imagesets/main/{split}.txt")):
+            found.update(
+                dict.fromkeys((line.rpartition("/")[2] for line in listed_lines(root / name)), split)
+            )
+    return found
