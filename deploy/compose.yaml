@@ -99,4 +99,4 @@ volumes:
 
 secrets:
   key:
-    file: key
+    file: key # this machine's own: gossipfl invite NAME > key

@@ -15,7 +15,7 @@ Usage: install.sh [OPTION]...
   --extras NAMES   yolo, onnx, or both with a comma.
   --wheels DIR     Use no network, only a folder from wheels.sh. The copy of this script in one does so anyway.
   --service        Also set up the systemd unit, with a user and a key of its own. Needs root.
-  --key-file FILE  With --service: the key of the fleet to join. Default: keep the one there, or make one.
+  --key-file FILE  With --service: this board's key, from `gossipfl invite`. Default: keep the one there, or make a fleet key.
 END
 }
 
@@ -176,7 +176,8 @@ install_service() {
     systemctl --quiet enable gossipfl
     cat <<'END'
 The service starts at each boot. Its data goes in /srv/gossipfl, and its options in /etc/gossipfl/gossipfl.env.
-Other devices need a copy of /etc/gossipfl/key, as --key-file. Start it now with: sudo systemctl restart gossipfl
+Give each board a key of its own as --key-file: `gossipfl invite NAME` prints one where the fleet key is.
+Start it now with: sudo systemctl restart gossipfl
 END
 }
 

@@ -1,4 +1,5 @@
-# One node on each machine labelled gossipfl=true. The key comes from the Secret gossipfl-key.
+# One node on each machine labelled gossipfl=true. Each has its device key in /etc/gossipfl/key, as root's.
+# A machine with none takes the shared key in the Secret gossipfl-key.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -55,10 +56,16 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       initContainers:
-        - name: own-state # the kubelet makes the folder as root
+        - name: prepare # the kubelet makes the state folder as root, and only root can read a device key
           image: gossipfl:jetpack6
           imagePullPolicy: IfNotPresent
-          command: [chown, "1000:44", /state]
+          command:
+            - sh
+            - -ec
+            - |
+              chown 1000:44 /state
+              if [ -e /device/key ]; then key=/device/key; else key=/shared/key; fi
+              install -m 440 -g 44 $key /secret/key
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
@@ -66,6 +73,9 @@ spec:
             capabilities: {drop: [ALL], add: [CHOWN]}
           volumeMounts:
             - {name: state, mountPath: /state}
+            - {name: device-key, mountPath: /device, readOnly: true}
+            - {name: shared-key, mountPath: /shared, readOnly: true}
+            - {name: key, mountPath: /secret}
       containers:
         - name: node
           image: gossipfl:jetpack6
@@ -121,7 +131,11 @@ spec:
             - {name: jetson-mode, mountPath: /var/lib/nvpmodel, readOnly: true}
       volumes:
         - name: key
-          secret: {secretName: gossipfl-key, defaultMode: 288} # 0440
+          emptyDir: {medium: Memory}
+        - name: device-key
+          hostPath: {path: /etc/gossipfl, type: DirectoryOrCreate}
+        - name: shared-key
+          secret: {secretName: gossipfl-key, defaultMode: 288, optional: true} # 0440
         - name: data
           hostPath: {path: /srv/gossipfl, type: Directory}
         - name: state

@@ -7,7 +7,7 @@ usage() {
 Fills a new folder with all that install.sh needs on a board with no internet, except torch.
 
 Usage: wheels.sh --jetpack 4|5|6|7 [OPTION]... FOLDER
-  --extras NAMES   yolo, onnx, or both with a comma.
+  --extras NAMES   Any of yolo, onnx, timm and tensorboard, with commas.
   --numpy VERSION  The board's NumPy, which the other packages must accept. Default: the last of 1.x.
   --arch NAME      x86_64 makes a folder for a PC with that JetPack's Ubuntu and Python. Default: aarch64.
 END
@@ -43,7 +43,7 @@ case ${jetpack%%.*} in
     7) python=3.12.3 glibc=39 ;;
     *) fail "--jetpack must be 4, 5, 6 or 7." ;;
 esac
-[[ $extras =~ ^((yolo|onnx),?)*$ ]] || fail "--extras must be yolo, onnx or yolo,onnx, not $extras."
+[[ $extras =~ ^((yolo|onnx|timm|tensorboard),?)*$ ]] || fail "--extras must be among yolo, onnx, timm and tensorboard, not $extras."
 [[ $arch == aarch64 || $arch == x86_64 ]] || fail "--arch must be aarch64 or x86_64, not $arch."
 [[ -n $folder ]] || fail "Name the folder to fill."
 [[ ! -e $folder || -z $(ls -A "$folder") ]] || fail "$folder is not empty. Remove it, or name another."

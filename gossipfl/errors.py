@@ -11,3 +11,7 @@ class UsageError(GossipError, ValueError):
 
 class PeerError(GossipError):
     """A peer was unreachable or broke the protocol. It ends one conversation, never the node."""
+
+
+class StoppedError(GossipError):
+    """The node has obeyed `gossipfl stop`. The command line prints it and exits with 0."""

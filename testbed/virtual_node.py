@@ -11,9 +11,11 @@ import contextlib
 import random
 from concurrent.futures import Future
 from pathlib import Path
-from typing import AsyncIterator, Awaitable, Callable, TypeVar
+from typing import AsyncIterator, Awaitable, Callable, Collection, TypeVar
 
 from gossipfl.errors import PeerError
+from gossipfl.net import tls
+from gossipfl.net.signing import Signer
 from gossipfl.net.transport import Endpoint, Handler, Target
 from gossipfl.node.host import Host
 from gossipfl.node.mailbox import Mailbox
@@ -28,8 +30,9 @@ from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol.board import Board
 from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, TaskInfo
 from gossipfl.protocol.phases import Action
-from gossipfl.protocol.records import Member
+from gossipfl.protocol.records import Member, id_suffix
 from gossipfl.store.folder import StateFolder
+from gossipfl.store.keys import Key
 from testbed.virtual_loop import run_virtually
 
 __all__ = ["VirtualNetwork", "VirtualNode", "run_virtually"]
@@ -39,10 +42,19 @@ T = TypeVar("T")
 _TURN_BYTES = 2**15
 
 
+_KEY = Key(bytes(20))
+FLEET_SIGNER = Signer(_KEY)
+
+
+def _device_signer(name: str) -> Signer:
+    return Signer(tls.invite(_KEY, name))
+
+
 class _Channel:
     """One end of a conversation that nothing disturbs."""
 
     other: _Channel
+    device = ""
 
     def __init__(self, node: VirtualNode) -> None:
         self.bytes_sent = 0
@@ -132,9 +144,13 @@ class VirtualNode:
         *,
         job_seconds: float = 0.003,
         log: Log = None,
+        device_key: bool = False,
     ) -> None:
         rng = random.Random(seed)
         self.id, self.node = f"{rng.getrandbits(64):016x}", folder.name
+        self.signer = _device_signer(self.node) if device_key else FLEET_SIGNER
+        if device_key:
+            self.id = self.id[:8] + id_suffix(self.node)
         self.network, self.transport, self.options = network, self, options
         self.bytes_sent = 0
         self.folder = StateFolder(folder)
@@ -144,7 +160,7 @@ class VirtualNode:
         self.runtime = Runtime(
             log or make_log(options.log_level, "text"), rng, self.cpu_seconds, self.idle_cores
         )
-        self.host = Host(options, self.runtime, self, self.mailbox, TaskInfo())
+        self.host = Host(options, self.runtime, self, self.mailbox, self.folder, TaskInfo())
         self.fleet = self.host.fleet
 
     # As a `Session`
@@ -152,17 +168,22 @@ class VirtualNode:
     async def enrol(self, enrolment: Enrolment, read_sensors: Callable[[], Board] | None = None) -> None:
         """Resumes from the folder's checkpoint, if it has one."""
         folder, log = self.folder, self.runtime.log
-        opening = open_model(enrolment, read_stored(folder, log), folder, log, fresh=self.options.fresh)
+        opening = open_model(
+            enrolment,
+            read_stored(folder, log),
+            folder,
+            log,
+            fresh=self.options.fresh,
+            stays=self.options.watch,
+        )
         await self.host.start(read_sensors)
-        self.run = self.host.begin_run(opening, folder)
+        self.run = self.host.begin_run(opening)
         self.discover()
         await self.mailbox.wait(self.run.next_turn())
 
     async def enrol_again(self, enrolment: Enrolment) -> None:
         last = await self.mailbox.wait(self.host.end_run())
-        self.run = self.host.begin_run(
-            reopen_model(enrolment, last, self.folder, self.runtime.log), self.folder
-        )
+        self.run = self.host.begin_run(reopen_model(enrolment, last, self.folder, self.runtime.log))
         await self.mailbox.wait(self.run.next_turn())
 
     async def next_turn(self, on_outcome: Callable[[Outcome], object] | None = None) -> Action:
@@ -205,6 +226,9 @@ class VirtualNode:
     async def close(self) -> None:
         self.network.nodes.pop(self.id, None)
         self.folder.close()
+
+    def shut_out(self, revoked: Collection[str]) -> None:
+        """Revoking is the real sockets' job."""
 
     def discover(self) -> None:
         for other in (key for key in self.network.nodes if key != self.id):

@@ -17,7 +17,7 @@ from gossipfl.protocol.link_times import LinkTimes
 BASELINES = ("FedAvg", "FedAvg-with-gains", "pooled")
 # The default rule with one mechanism switched off; None is plain averaging, with all of them off.
 _TUNINGS = {
-    "trend": Tuning(max_trend=0, max_skewed_trend=0),
+    "trend": Tuning(max_trend=0),
     "batch-norm": Tuning(hold_from=math.inf),
     "moments": Tuning(moments_every=math.inf),
     "haste": Tuning(max_haste=1),

@@ -163,8 +163,8 @@ class Node:
     def step(self, n: int) -> None:
         """Counts `n` samples as trained and applies what has arrived.
 
-        It waits for the network only with `max_lead`. On a Jetson above `max_temperature`, it waits until
-        the board has cooled.
+        It waits for the network only with `max_lead`. It also waits during `gossipfl pause`, and on a Jetson
+        above `max_temperature`. `gossipfl stop` makes it raise GossipError.
         """
         if not self._running:
             raise not_running("step", failed=self._failure is not None)
@@ -180,9 +180,8 @@ class Node:
         With `schedule`, the optimizer's rate warms up and then falls with the fleet's progress.
         """
         self._with_budget("batches()")
-        return until_done(
-            self, loader, self._optimizer if schedule else None, lambda: self._started().samples_trained
-        )
+        session, optimizer = self._started(), self._optimizer if schedule else None
+        return until_done(self, loader, optimizer, lambda: session.samples_trained, lambda: session.lr)
 
     def record(self, **figures: Any) -> None:
         """Shows figures of any name, such as `loss`, to the fleet, and in metrics.csv. It suits every step.

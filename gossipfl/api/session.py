@@ -18,7 +18,7 @@ from gossipfl.device.cuda import Diagnosis, why_on_cpu
 from gossipfl.device.idle_cores import IdleCores
 from gossipfl.device.machine import this_machine
 from gossipfl.device.sensors import Sensors
-from gossipfl.errors import GossipError
+from gossipfl.errors import GossipError, StoppedError, UsageError
 from gossipfl.net import tls
 from gossipfl.net.interfaces import check_interfaces
 from gossipfl.net.loop_thread import LoopThread
@@ -78,6 +78,9 @@ class Session:
         self._machine = this_machine()
         self._key, made = fleet_key(options, make=True)
         self.new_key = self._key if made else None
+        if isinstance(self._key, keys.DeviceKey):
+            self._check_device_key(self._key.name)
+        self.stays = options.stay or options.watch
         self._task = TaskInfo()
         self._has_samples = self._enrolled = self._data_changed = self._standby = False
         self._host: Host | None = None
@@ -119,9 +122,11 @@ class Session:
         if self._enrolled and self._host:
             opening = reopen_model(enrolment, self._wait(self._host.end_run()), self.folder, self.log)
         else:
-            opening = open_model(enrolment, self.stored, self.folder, self.log, fresh=self.options.fresh)
+            opening = open_model(
+                enrolment, self.stored, self.folder, self.log, fresh=self.options.fresh, stays=self.stays
+            )
         self.stored, self._has_samples = None, enrolment.samples > 0  # it is as large as the model
-        self._run = self._call((self._host or self._start()).begin_run, opening, self.folder)
+        self._run = self._call((self._host or self._start()).begin_run, opening)
         del opening
         if self._enrolled:
             gc.collect()  # the last run is full of cycles, and holds copies of the model
@@ -216,7 +221,7 @@ class Session:
                 self._call(host.dump_crash, error)
             if error:
                 mailbox.note_failure()
-            leaving = self._thread.start(host.leave())
+            leaving = self._thread.start(host.leave(_failure(error)))
             while not leaving.done() or mailbox.has_jobs:
                 # If the model cannot even be read, as after a CUDA error, its good snapshot is saved.
                 with contextlib.suppress(Exception):
@@ -236,6 +241,15 @@ class Session:
     @property
     def paused(self) -> bool:
         return self._mailbox.paused
+
+    @property
+    def pause_ordered(self) -> bool:
+        return self._mailbox.status.pause_ordered
+
+    @property
+    def lr(self) -> float:
+        """The peak learning rate that `gossipfl train` has set for this round, or else 0."""
+        return self._mailbox.status.lr
 
     @property
     def progress(self) -> float:
@@ -284,7 +298,12 @@ class Session:
         def make() -> Host:
             runtime = Runtime(self.log, random.Random(), idle_cores=IdleCores().read)
             return Host(
-                self.options, runtime, Sockets(self.options, self._key, runtime), self._mailbox, self._task
+                self.options,
+                runtime,
+                Sockets(self.options, self._key, runtime),
+                self._mailbox,
+                self.folder,
+                self._task,
             )
 
         self._note_key()
@@ -302,6 +321,15 @@ class Session:
         if host := self._host:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._thread.start(_as_coroutine(lambda: host.note_data(changed=self._data_changed)))
+
+    def _check_device_key(self, name: str) -> None:
+        if self.options.fresh:
+            raise UsageError(
+                "--fresh (fresh=True) needs the fleet key, and this is a device key. "
+                "Run `gossipfl train --fresh` where the fleet key is."
+            )
+        if self.options.node not in (None, name):
+            self.log.warning("name not used", detail=f'This node is "{name}", as its device key says.')
 
     def _note_key(self) -> None:
         if self.new_key:
@@ -326,6 +354,15 @@ class Session:
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         return self._thread.start(_as_coroutine(function, *arguments)).result()
+
+
+def _failure(error: BaseException | None) -> str:
+    """For the fleet's dashboards. Ctrl-C and `gossipfl stop` are no failures."""
+    if not isinstance(error, Exception) or isinstance(error, StoppedError):
+        return ""
+    return keys.ANY_KEY.sub(
+        "[key]", str(error) if isinstance(error, GossipError) else f"{type(error).__name__}: {error}"
+    )
 
 
 async def _as_coroutine(function: Callable[..., T], *arguments: Any) -> T:

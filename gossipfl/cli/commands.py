@@ -15,6 +15,7 @@ from gossipfl.cli.completion import complete_values, completion
 from gossipfl.cli.flags import flags, json_flag, node_flags, resolve
 from gossipfl.cli.fleet_commands import dashboard, ping, pull, rollback, status, verify, versions
 from gossipfl.cli.model_commands import evaluate, export, predict
+from gossipfl.cli.order_commands import invite, pause, resume, revoke, stop, train
 from gossipfl.cli.printing import say
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.observe.crashes import tracing_fatal_signals
@@ -51,6 +52,7 @@ for command in (
     status,
     verify,
     versions,
+    *(invite, revoke, pause, resume, stop, train),
 ):
     cli.add_command(command)
 

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NoReturn
 
 from gossipfl.cli import streams
-from gossipfl.errors import GossipError, UsageError
+from gossipfl.errors import GossipError, StoppedError, UsageError
 
 _DEBOUNCE_SECONDS = 1.0
 
@@ -44,6 +44,8 @@ def run_command() -> None:
         sys.stdout.flush()
     except click.ClickException as error:
         _fail(printable(error.format_message()), 2)
+    except StoppedError as error:
+        _fail(str(error), 0)
     except GossipError as error:
         _fail(printable(str(error)), 2 if isinstance(error, UsageError) else 1)
     except click.Abort:

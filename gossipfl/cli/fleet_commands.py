@@ -23,12 +23,12 @@ from gossipfl.options.definitions import NodeOptions
 if TYPE_CHECKING:
     from gossipfl.observe.dashboard.server import Dashboard
 
-_DISCOVERY = ["name", "key_file", "interface", "peer", "no_mdns"]
+DISCOVERY = ["name", "key_file", "interface", "peer", "no_mdns"]
 _DASHBOARD = ["project", "timeout", "dashboard_host", "dashboard_port", "dashboard_token_file"]
 _MAX_WAIT_SECONDS = 600
 
 
-def _checked_wait(_context: click.Context, _parameter: click.Parameter, seconds: float) -> float:
+def checked_wait(_context: click.Context, _parameter: click.Parameter, seconds: float) -> float:
     if not 0 < seconds <= _MAX_WAIT_SECONDS:
         raise UsageError(f"--wait must be above 0 and at most {_MAX_WAIT_SECONDS} seconds, not {seconds:g}.")
     return seconds
@@ -49,7 +49,7 @@ _wait_flag = click.option(
     "--wait",
     default=0.8,
     metavar="SECONDS",
-    callback=_checked_wait,
+    callback=checked_wait,
     help="How long to wait for an answer.  [default: 0.8]",
 )
 
@@ -58,7 +58,7 @@ _wait_flag = click.option(
 @click.option("--watch", "-w", is_flag=True, help="Show it anew every second, until Ctrl-C.")
 @json_flag
 @_wait_flag
-@node_flags(only=_DISCOVERY)
+@node_flags(only=DISCOVERY)
 def status(watch: bool, as_json: bool, wait: float, **parsed: Any) -> None:
     """Show the fleet, from any machine that holds the key.
 
@@ -78,7 +78,7 @@ def status(watch: bool, as_json: bool, wait: float, **parsed: Any) -> None:
 @click.option("--all", "everyone", is_flag=True, help="Every node of the fleet, as when none is named.")
 @json_flag
 @_wait_flag
-@node_flags(only=_DISCOVERY)
+@node_flags(only=DISCOVERY)
 def ping(nodes: tuple[str, ...], everyone: bool, as_json: bool, wait: float, **parsed: Any) -> None:
     """Time each node's answer, and fail if one is down.
 
@@ -100,7 +100,7 @@ def ping(nodes: tuple[str, ...], everyone: bool, as_json: bool, wait: float, **p
     "--output", "-o", type=Path, metavar="FILE", help="A file or a folder.  [default: NAME.safetensors]"
 )
 @click.option("--version", metavar="VERSION", help="A version's number, or the start of its hash.")
-@node_flags(only=[*_DISCOVERY, "project", "timeout"])
+@node_flags(only=[*DISCOVERY, "project", "timeout"])
 def pull(given: Path | None, output: Path | None, version: str | None, **parsed: Any) -> None:
     """Save the fleet's current model on this machine.
 
@@ -120,7 +120,7 @@ def pull(given: Path | None, output: Path | None, version: str | None, **parsed:
 @click.command()
 @json_flag
 @_wait_flag
-@node_flags(only=[*_DISCOVERY, "project"])
+@node_flags(only=[*DISCOVERY, "project"])
 def versions(as_json: bool, wait: float, **parsed: Any) -> None:
     """List the fleet's versions, or else those in the state folder.
 
@@ -136,7 +136,7 @@ def versions(as_json: bool, wait: float, **parsed: Any) -> None:
 
 @click.command()
 @click.argument("version", metavar="[VERSION]", required=False)
-@node_flags(only=[*_DISCOVERY, "project", "timeout"])
+@node_flags(only=[*DISCOVERY, "project", "timeout"])
 def rollback(version: str | None, **parsed: Any) -> None:
     """Make an earlier version current on every device.
 
@@ -157,7 +157,7 @@ def rollback(version: str | None, **parsed: Any) -> None:
 @click.argument("first", metavar="A", type=Path)
 @click.argument("second", metavar="[B]", required=False, type=Path)
 @json_flag
-@node_flags(only=[*_DISCOVERY, "timeout"])
+@node_flags(only=[*DISCOVERY, "timeout"])
 def verify(first: Path, second: Path | None, as_json: bool, **parsed: Any) -> None:
     """Compare two models, or one with the running fleet's.
 
@@ -184,7 +184,7 @@ def verify(first: Path, second: Path | None, as_json: bool, **parsed: Any) -> No
 
 
 @click.command()
-@node_flags(only=[*_DISCOVERY, *_DASHBOARD])
+@node_flags(only=[*DISCOVERY, *_DASHBOARD])
 def dashboard(**parsed: Any) -> None:
     """Show the fleet in a browser, from any machine that holds the key.
 

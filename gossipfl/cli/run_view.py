@@ -176,7 +176,7 @@ class RunView(RunCallbacks):
                 f"waiting for {printable(session.waiting_for)}" if session.waiting_for else "finishing"
             )
         elif session.paused:
-            facts.append("paused to cool down")
+            facts.append("paused until `gossipfl resume`" if session.pause_ordered else "paused to cool down")
         else:
             facts.append(self._time_left(progress))
         if session.on_cpu:

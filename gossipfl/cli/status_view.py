@@ -33,12 +33,13 @@ from gossipfl.weights.layout import listing
 
 _WATCH_SECONDS = 1.0
 _SCORES_SECONDS = 5.0  # a large fleet's scores are megabytes
-_TOO_HOT, _STALLED = "too hot", "stalled"
+_TOO_HOT, _STALLED, _PAUSED = "too hot", "stalled", "paused"
 _STYLES = {
     "training": "green",
     "finished": "blue",
     DEAD: "red",
     _TOO_HOT: "red",
+    _PAUSED: "yellow",
     _STALLED: "red",
     "left": "dim",
 }
@@ -93,7 +94,7 @@ def frame(options: NodeOptions, found: FleetStatus, versions: Standing) -> Group
     if (spent := progress(live)) is not None:
         facts.append(f"{spent:.0%} done")
     lines = [Text(f'{time.strftime("%H:%M:%S")}  Fleet "{options.name}": {", ".join(facts)}', "bold")]
-    for state in (DEAD, _TOO_HOT, _STALLED):
+    for state in (DEAD, _TOO_HOT, _STALLED, _PAUSED):
         if names := [node.member.node for node in found.nodes if _state(node) == state]:
             lines.append(Text(printable(f"{state.capitalize()}: {listing(names, quoted=False)}"), "red"))
     problems = [*found.problems, versions.problem] if found.answered else [str(no_answer(options, found))]
@@ -158,7 +159,9 @@ def _fields(node: ObservedNode) -> dict[str, Any]:
         "port": member.port,
         "samples": member.samples,
         "samples_trained": member.trained,
-        "samples_per_second": round(member.speed, 1),
+        "samples_per_second": round(node.speed if node.training else member.speed, 1),
+        "paused": node.live and member.pause_ordered,
+        "device_key": member.device_key,
         "metrics": member.metrics,
         "model_sha256": member.result.sha256 if member.result else None,
         "silent_seconds": round(node.silent_seconds, 1),
@@ -167,6 +170,8 @@ def _fields(node: ObservedNode) -> dict[str, Any]:
 
 
 def _state(node: ObservedNode) -> str:
+    if node.live and node.member.pause_ordered:
+        return _PAUSED
     if node.live and (node.member.paused or node.member.stalled):
         return _TOO_HOT if node.member.paused else _STALLED
     return node.state
@@ -193,7 +198,7 @@ def _training_table(nodes: list[ObservedNode]) -> Table:
             str(member.lineage.round) if member.lineage.round > 1 else "",
             f"{member.progress:.0%}" if member.epochs else "",
             f"{member.samples:,}" if member.samples or member.layout else "",  # unknown until it has a model
-            f"{member.speed:,.0f}" if state == "training" else "",
+            f"{node.speed:,.0f}" if state == "training" else "",
             _number(member.metrics.get("loss"), ".3f"),
             _number(member.metrics.get(score), form),
             *(_number(member.metrics.get(name), ".4g") for name in others),

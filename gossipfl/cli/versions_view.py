@@ -13,13 +13,18 @@ import click
 from gossipfl.cli import words
 from gossipfl.cli.printing import Row, console, say, table, warn
 from gossipfl.errors import GossipError, UsageError
+from gossipfl.net.orders import sign_order
+from gossipfl.net.signing import Signer
 from gossipfl.observe.logs import make_log
 from gossipfl.options.definitions import NodeOptions
-from gossipfl.options.resolving import NoKeyError
+from gossipfl.options.resolving import NoKeyError, fleet_key
 from gossipfl.protocol.messages import Catalogue
-from gossipfl.protocol.versions import Version, find, scores_as_json
+from gossipfl.protocol.orders import Kind, SignedOrder
+from gossipfl.protocol.versions import Version, find
+from gossipfl.protocol.versions import as_json as version_as_json
 from gossipfl.remote import queries
 from gossipfl.remote.observer import PATIENT_SECONDS, Observer, no_answer, observe
+from gossipfl.remote.orders import histories_of, new_order, require_fleet_key
 from gossipfl.remote.versions import FleetVersions, await_rollback, fleet_versions, roll_back
 from gossipfl.store.cache import is_state_folder
 from gossipfl.store.folder import LockedError, StateFolder
@@ -84,8 +89,17 @@ def show_rollback(options: NodeOptions, wanted: str | None) -> None:
     fleet, target = found.fleet, _target(found.catalogue, wanted)
 
     async def carry_out(observer: Observer) -> tuple[list[str], list[str]]:
-        await observer.poll(PATIENT_SECONDS)  # so that it knows the way to each node
-        before = await roll_back(observer.client, fleet.storing(target.sha256), target)
+        require_fleet_key(observer, "rollback")
+        histories = histories_of([each.member for each in (await observer.poll(PATIENT_SECONDS)).nodes])
+
+        def order() -> SignedOrder:
+            signed = sign_order(
+                observer.signer, new_order(observer, Kind.ROLLBACK, options.name, histories=histories)
+            )
+            observer.accept([signed])
+            return signed
+
+        before = await roll_back(observer.client, fleet.storing(target.sha256), target, order)
         say(f"Version  {target.number} is current again (sha256 {target.sha256[:12]})")
         return await await_rollback(observer, before, target, options.timeout)
 
@@ -109,7 +123,9 @@ def _roll_back_here(options: NodeOptions, wanted: str | None, silence: str) -> N
         ) from None
     with contextlib.closing(folder):
         target = _target(read_catalogue(folder.shown), wanted)
-        aside = roll_back_in(folder, target, make_log(options.log_level, options.log_format))
+        aside = roll_back_in(
+            folder, target, make_log(options.log_level, options.log_format), _signer(options), options.name
+        )
     say(f"Version  {target.number} is current again in {folder.shown} (sha256 {target.sha256[:12]})")
     if aside.unpublished:
         say(f"Kept     the round that was under way, as version {aside.unpublished.number}")
@@ -117,6 +133,13 @@ def _roll_back_here(options: NodeOptions, wanted: str | None, silence: str) -> N
         say(f"Warning  weights/best.pt held another version, and is now weights/{aside.best.name}.")
         say("         The node writes the right one when it next runs.")
     say("Note     No node answered. The fleet follows, and --on-version runs, when this node next runs.")
+
+
+def _signer(options: NodeOptions) -> Signer | None:
+    try:
+        return Signer(fleet_key(options, make=False)[0])
+    except NoKeyError:
+        return None
 
 
 def _target(catalogue: Catalogue, wanted: str | None) -> Version:
@@ -159,24 +182,9 @@ def _find_versions(options: NodeOptions, wait: float) -> _Found:
 
 
 def _fields(version: Version, found: _Found) -> dict[str, Any]:
-    catalogue, sha256 = found.catalogue, version.sha256
-    current = sha256 == catalogue.current
-    accepted = current or any(sha256 in each.parents for each in catalogue.versions)
-    kept = f"It gave way, as {version.kept}." if version.kept and not current else ""
-    return {
-        "version": version.number,
-        "sha256": sha256,
-        "parents": version.parents,
-        "current": current,
-        "nodes": sorted(node for node, samples in version.work.items() if samples),
-        "held_back": version.held_back and not accepted,
-        "kept": bool(kept),
-        "reason": f"{version.worse} {kept}".strip() or None,
-        "work_by_node": version.work,
-        **scores_as_json(version),
-        "stored": sha256 in catalogue.stored,
-        "stored_on": sorted(each.node for each in found.fleet.storing(sha256)) if found.fleet else [],
-    }
+    catalogue, storing = found.catalogue, found.fleet.storing(version.sha256) if found.fleet else []
+    fields = version_as_json(version, catalogue.versions, catalogue.current, catalogue.stored)
+    return {**fields, "stored_on": sorted(each.node for each in storing)}
 
 
 def _row(fields: dict[str, Any], numbers: dict[str, str]) -> Row:

@@ -63,7 +63,7 @@ def run_checks(options: NodeOptions, device: str | None, python: str | None) -> 
     return CheckResults(machine, probed, scan, findings)
 
 
-def _key(options: NodeOptions) -> tuple[keys.Key, Finding]:
+def _key(options: NodeOptions) -> tuple[keys.AnyKey, Finding]:
     """If there is no key, a throwaway one shows which nodes a first start here would fail to meet."""
     try:
         source = "GOSSIPFL_KEY or --config" if options.key else options.key_file or keys.default_key_file()

@@ -21,7 +21,7 @@ from gossipfl.node.sockets import network_config, new_identity
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol.records import Member
 from gossipfl.remote.queries import round_trip
-from gossipfl.store.keys import Key
+from gossipfl.store.keys import AnyKey
 
 _LISTEN_SECONDS = 3.0  # a node may hold an answer back for over a second
 _MAX_ASKED = 16
@@ -45,7 +45,7 @@ class NetworkScan:
             self.incompatible.setdefault(detail)
 
 
-async def scan_network(options: NodeOptions, key: Key) -> NetworkScan:
+async def scan_network(options: NodeOptions, key: AnyKey) -> NetworkScan:
     identity, scan = new_identity(options, key), NetworkScan()
     addresses = network_config(options).multicast_on(interfaces.addresses(options.interface))
     if addresses and not options.no_mdns:

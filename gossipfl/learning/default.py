@@ -26,8 +26,7 @@ class DefaultRule(Rule):
 
     def plan(self, ours: Member, mixing: Members, gain: float) -> MixPlan:
         skew = self.skew(ours, mixing)
-        # With no budget the rate may never fall, and the swings that the trend adds under skew never settle.
-        most = trend.limit(skew, self._skew.closed if ours.epochs else 0.0, self._tuning)
+        most = (1 - skew) * self._tuning.max_trend  # under skew it would only magnify the nodes' differences
         carried = trend.part_carried(ours, mixing, most, gain)
         return MixPlan(carried, influence.data_differs(ours, mixing), skew == 1)
 

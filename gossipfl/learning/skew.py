@@ -48,14 +48,12 @@ class Skew:
     """Keeps the directions of the gaps to each recent partner."""
 
     def __init__(self, tuning: Tuning) -> None:
-        self.closed = 0.0  # the part of a squared gap that recent exchanges saw: 1 if they are dense
         self._tuning = tuning
         self._seen: dict[str, _Directions] = {}  # the latest partner last
         self._cosines: dict[str, float] = {}
 
     def note(self, peer: str, gap: Gap, step: int) -> None:
-        tuning, closed = self._tuning, (gap.seen / gap.distance) ** 2 if gap.distance else 1.0
-        self.closed += tuning.skew_smoothing * (closed - self.closed)
+        tuning = self._tuning
         seen = self._seen[peer] = self._seen.pop(peer, _Directions())
         if step >= seen.at_step + tuning.skew_steps:
             new = np.stack([unit_sketch(gap.direction), unit_sketch(gap.statistics)])

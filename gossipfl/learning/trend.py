@@ -13,15 +13,9 @@ from __future__ import annotations
 import math
 from typing import Sequence
 
-from gossipfl.learning.tuning import Tuning
 from gossipfl.protocol.records import Member, State
 
 _STRAIGHT_STEPS = 200
-
-
-def limit(skew: float, closed: float, tuning: Tuning) -> float:
-    """Under skew the trend magnifies the nodes' differences too, which exchanges must close again."""
-    return (1 - skew) * tuning.max_trend + skew * closed * tuning.max_skewed_trend
 
 
 def part_carried(ours: Member, mixing: Sequence[Member], most: float, step_gain: float = 1.0) -> float:

@@ -45,11 +45,8 @@ class Tuning:
 
     # Trend
 
-    # trend = min(1 - 1/N, max_trend) for N equally fast nodes. Nearer to 1, the model overshoots.
+    # trend = min(1 - 1/N, (1 - skew) * max_trend) for N equally fast nodes. Nearer to 1, it overshoots.
     max_trend: float = 0.7
-    # Under skew the cap is this, times the part of a gap that exchanges close. More helps many nodes on a
-    # short budget, and harms few nodes on a slow link.
-    max_skewed_trend: float = 0.5
     # It is added at the first pull after this many steps. More cost less time, and come in larger lumps.
     trend_steps: int = 8
 

@@ -15,6 +15,7 @@ import aiohttp
 
 from gossipfl.errors import PeerError
 from gossipfl.net import limits, tcp
+from gossipfl.net.tls import device_of
 from gossipfl.protocol.messages import MAX_MESSAGE_BYTES
 
 PATH = "/gossip"
@@ -61,6 +62,7 @@ class SocketChannel:
         self.bytes_sent = 0
         self.failure = ""
         self.stalled = False
+        self.device = device_of(websocket.get_extra_info("peercert"))
         self._websocket = websocket
         self._socket = websocket.get_extra_info("socket")
         self._addresses = {end[0] for end in map(websocket.get_extra_info, ("sockname", "peername")) if end}

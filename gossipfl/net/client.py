@@ -13,7 +13,7 @@ import aiohttp
 from gossipfl.errors import PeerError
 from gossipfl.net import limits
 from gossipfl.net.channel import MAX_FRAME_BYTES, PATH, VERSION_HEADER, SocketChannel, TrafficMeter
-from gossipfl.net.identity import Identity, key_mismatch_message, version_mismatch_message
+from gossipfl.net.identity import REVOKED, Identity, key_mismatch_message, version_mismatch_message
 from gossipfl.net.resolver import Resolver, connection_error, is_address
 from gossipfl.net.transport import HANDSHAKE_SECONDS, Endpoint, RefusedError, Target
 from gossipfl.protocol.messages import MAX_MEMBERS, VERSION
@@ -48,12 +48,15 @@ class Client:
         self._routes: dict[str, Endpoint] = {}
         self._in_use: set[SocketChannel] = set()
         self._connecting = 0
+        self._revoked: Collection[str] = ()
 
     @contextlib.asynccontextmanager
     async def open(self, target: Target) -> AsyncIterator[SocketChannel]:
         channel = self._reuse(target) or await self._connect(target)
         self._in_use.add(channel)
         try:
+            if channel.device in self._revoked:
+                raise PeerError(REVOKED)
             yield channel
         except BaseException:
             await channel.close()
@@ -70,6 +73,12 @@ class Client:
     def abort_connections(self, gone: Collection[str]) -> None:
         for channel in (*self._in_use, *(idle.channel for idle in self._idle)):
             channel.abort_if_using(gone)
+
+    def shut_out(self, revoked: Collection[str]) -> None:
+        self._revoked = revoked
+        for channel in (*self._in_use, *(idle.channel for idle in self._idle)):
+            if channel.device in revoked:
+                channel.abort(REVOKED)
 
     def set_own_port(self, port: int) -> None:
         self.port = port
@@ -173,6 +182,8 @@ def _handshake_error(who: str, error: aiohttp.WSServerHandshakeError) -> PeerErr
     if error.status == HTTPStatus.UPGRADE_REQUIRED:
         version = error.headers.get(VERSION_HEADER, "?") if error.headers else "?"
         return RefusedError(version_mismatch_message(who, version))
+    if error.status == HTTPStatus.UNAUTHORIZED:
+        return RefusedError(f"{who} says that this device key is revoked. Invite it under another name.")
     if error.status == HTTPStatus.FORBIDDEN:
         return RefusedError(f"{who} holds our key but is in a fleet of another name. Use one --name on both.")
     if error.status == HTTPStatus.SERVICE_UNAVAILABLE:

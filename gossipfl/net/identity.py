@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from gossipfl.net.tls import Credentials
 from gossipfl.protocol.messages import VERSION
 
+REVOKED = "its key has been revoked"
+
 
 @dataclass(frozen=True)
 class Identity:

@@ -13,8 +13,9 @@ from gossipfl.errors import PeerError
 from gossipfl.net import limits
 from gossipfl.net.channel import MAX_FRAME_BYTES, PATH, VERSION_HEADER, SocketChannel, TrafficMeter
 from gossipfl.net.client import IDLE_SECONDS
-from gossipfl.net.identity import Identity, key_mismatch_message, version_mismatch_message
+from gossipfl.net.identity import REVOKED, Identity, key_mismatch_message, version_mismatch_message
 from gossipfl.net.listener import TlsListener
+from gossipfl.net.tls import device_of
 from gossipfl.net.transport import Endpoint, Handler
 from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, VERSION
 
@@ -40,6 +41,7 @@ class Server:
         self._http = web.Server(self._accept, access_log=None)
         self.listener = TlsListener(self._http, identity.credentials.server)
         self._channels: set[SocketChannel] = set()
+        self._revoked: Collection[str] = ()
         self._idle: dict[SocketChannel, None] = {}  # between two conversations; the longest so first
         self._conversations = limits.RateLimiter(
             limits.CONVERSATIONS_PER_SECOND, limits.CONVERSATIONS_PER_SECOND
@@ -52,6 +54,12 @@ class Server:
         for channel in self._channels:
             channel.abort_if_using(gone)
 
+    def shut_out(self, revoked: Collection[str]) -> None:
+        self._revoked = revoked
+        for channel in self._channels:
+            if channel.device in revoked:
+                channel.abort(REVOKED)
+
     async def close(self) -> None:
         await self.listener.close()
         for channel in self._channels:
@@ -61,6 +69,11 @@ class Server:
 
     async def _accept(self, request: web.BaseRequest) -> web.StreamResponse:
         query, headers = request.query, {VERSION_HEADER: str(VERSION)}
+        certificate = request.get_extra_info("peercert")
+        if not certificate or device_of(certificate) in self._revoked:
+            refusal = web.Response(status=HTTPStatus.UNAUTHORIZED)
+            refusal.force_close()
+            return refusal
         if request.path != PATH:
             return web.Response(status=HTTPStatus.NOT_FOUND)
         version = request.headers.get(VERSION_HEADER, "?")
@@ -88,6 +101,8 @@ class Server:
         if channel.usable:
             self.listener.mark_authenticated(websocket.get_extra_info("socket").fileno())
         self._channels.add(channel)
+        if channel.device in self._revoked:  # meanwhile
+            channel.abort(REVOKED)
         try:
             with contextlib.suppress(PeerError):
                 while True:

@@ -1,6 +1,7 @@
 """Mutual TLS 1.3 from the fleet key.
 
-Every node derives the same Ed25519 authority from the key and has it sign a new key pair of its own.
+A node with the fleet key derives the Ed25519 authority from it, and has that sign a new key pair of its own.
+A device key holds a key pair that the authority has signed, with the device's name as its pseudonym.
 """
 
 from __future__ import annotations
@@ -13,17 +14,17 @@ import warnings
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Mapping
 
-from gossipfl.errors import GossipError
-from gossipfl.store.keys import Key
+from gossipfl.errors import GossipError, UsageError
+from gossipfl.net.signing import Signer, authority_of, derive, permit_for
+from gossipfl.store.keys import AnyKey, DeviceKey, Key
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # its last release for Python 3.8 says so at every import
     from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 # Boards boot with no clock.
 _VALID_FROM = datetime(1960, 1, 1)
@@ -47,6 +48,7 @@ class Credentials:
     server: ssl.SSLContext
     client: ssl.SSLContext
     fingerprint: str  # tells keys apart in public, and reveals nothing of them
+    signer: Signer
 
     def on_key_mismatch(self, callback: Callable[[], None]) -> None:
         """asyncio reports no failed handshake, so a dialler's other key shows only in its SNI name."""
@@ -58,12 +60,23 @@ class Credentials:
         self.server.sni_callback = check
 
 
-def credentials(key: Key) -> Credentials:
-    authority = Ed25519PrivateKey.from_private_bytes(_derive(key, b"gossipfl authority 1", 32))
-    ours = Ed25519PrivateKey.generate()
-    root = _certificate("gossipfl fleet", authority, authority)
+def credentials(key: AnyKey) -> Credentials:
+    try:
+        return _credentials(key)
+    except (ssl.SSLError, ValueError):
+        raise UsageError(
+            "The device key holds no usable certificate. Make another with `gossipfl invite`."
+        ) from None
+
+
+def _credentials(key: AnyKey) -> Credentials:
+    root, certificate, seed = (
+        (key.root, key.certificate, key.seed) if isinstance(key, DeviceKey) else _issue(key)
+    )
     password = secrets.token_hex(32).encode()
-    chain = _certificate("gossipfl node", ours, authority) + ours.private_bytes(
+    chain = ssl.DER_cert_to_PEM_cert(certificate).encode() + Ed25519PrivateKey.from_private_bytes(
+        seed
+    ).private_bytes(
         serialization.Encoding.PEM,
         serialization.PrivateFormat.PKCS8,
         serialization.BestAvailableEncryption(password),
@@ -74,15 +87,26 @@ def credentials(key: Key) -> Credentials:
     with _in_a_file(chain) as path:
         for context in (server, client):
             context.minimum_version = ssl.TLSVersion.TLSv1_3
-            context.check_hostname = False  # holding the key is the only identity
+            context.check_hostname = False  # an address is no identity
             context.verify_mode = ssl.CERT_REQUIRED
-            context.load_verify_locations(cadata=root.decode())
+            context.load_verify_locations(cadata=root)
             context.load_cert_chain(path, password=password)
-    return Credentials(server, client, fingerprint(key))
+    return Credentials(server, client, fingerprint(key), Signer(key))
 
 
-def fingerprint(key: Key) -> str:
-    return _derive(key, b"gossipfl fingerprint 1", 8).hex()
+def fingerprint(key: AnyKey) -> str:
+    return key.fingerprint if isinstance(key, DeviceKey) else derive(key, b"gossipfl fingerprint 1", 8).hex()
+
+
+def invite(key: Key, name: str) -> DeviceKey:
+    root, certificate, seed = _issue(key, name)
+    permit = permit_for(key, name, Ed25519PrivateKey.from_private_bytes(seed))
+    return DeviceKey(name, fingerprint(key), root, certificate, seed, permit)
+
+
+def device_of(certificate: Mapping[str, Any]) -> str:
+    """The name in a peer's certificate, as `ssl` has checked and parsed it. Empty for the fleet key."""
+    return str(dict(pair for part in certificate["subject"] for pair in part).get("pseudonym", ""))
 
 
 @contextlib.contextmanager
@@ -101,18 +125,24 @@ def _in_a_file(data: bytes) -> Iterator[str]:
     raise GossipError(f"Cannot write a temporary file: {reason}. Set TMPDIR to a folder with room.")
 
 
-def _derive(key: Key, purpose: bytes, length: int) -> bytes:
-    return HKDF(hashes.SHA256(), length, salt=None, info=purpose).derive(key.secret)
+def _issue(key: Key, device: str = "") -> tuple[bytes, bytes, bytes]:
+    """The authority's certificate, one for a new key pair, and that pair's private key."""
+    authority, seed = authority_of(key), secrets.token_bytes(32)
+    ours = _certificate("gossipfl node", Ed25519PrivateKey.from_private_bytes(seed), authority, device)
+    return _certificate("gossipfl fleet", authority, authority), ours, seed
 
 
-def _certificate(name: str, subject: Ed25519PrivateKey, authority: Ed25519PrivateKey) -> bytes:
-    def named(text: str) -> x509.Name:
-        return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
+def _certificate(
+    name: str, subject: Ed25519PrivateKey, authority: Ed25519PrivateKey, device: str = ""
+) -> bytes:
+    def named(text: str, pseudonym: str = "") -> x509.Name:
+        parts = {x509.NameOID.COMMON_NAME: text, x509.NameOID.PSEUDONYM: pseudonym}
+        return x509.Name([x509.NameAttribute(kind, value) for kind, value in parts.items() if value])
 
     issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key())
     return (
         x509.CertificateBuilder()
-        .subject_name(named(name))
+        .subject_name(named(name, device))
         .issuer_name(named("gossipfl fleet"))
         .public_key(subject.public_key())
         .serial_number(x509.random_serial_number())
@@ -122,5 +152,5 @@ def _certificate(name: str, subject: Ed25519PrivateKey, authority: Ed25519Privat
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(subject.public_key()), critical=False)
         .add_extension(issuer, critical=False)
         .sign(authority, None)
-        .public_bytes(serialization.Encoding.PEM)
+        .public_bytes(serialization.Encoding.DER)
     )

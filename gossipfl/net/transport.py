@@ -43,7 +43,12 @@ class Target:
 class Channel(Protocol):
     """Ordered messages in both directions at once."""
 
-    bytes_sent: int
+    @property
+    def bytes_sent(self) -> int: ...
+
+    @property
+    def device(self) -> str:
+        """The name in the peer's device key. Empty if it holds the fleet key."""
 
     async def send(self, data: bytes) -> None: ...
 

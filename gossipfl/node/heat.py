@@ -29,14 +29,16 @@ class Heat:
     @property
     def board(self) -> Board | None:
         """For our row."""
-        return (
-            replace(self._reading, too_hot=True) if self._reading and self._mailbox.paused else self._reading
-        )
+        return replace(self._reading, too_hot=True) if self._reading and self._pausing else self._reading
+
+    @property
+    def _pausing(self) -> bool:
+        return self.too_hot and self._mailbox.paused
 
     def watch(self, read: Callable[[], Board], on_reading: Callable[[], object]) -> None:
         async def look() -> None:
             board = self._reading = await asyncio.get_running_loop().run_in_executor(None, read)
-            was_paused = self._mailbox.paused
+            was_paused = self._pausing
             self.too_hot = must_cool(board.celsius, self._limit, cooling=self.too_hot)
             on_reading()
             self._tell_user(board.celsius, was_paused=was_paused)
@@ -52,7 +54,7 @@ class Heat:
         if was_paused and not self.too_hot:
             self._warned_at = -math.inf
             runtime.log.info("cooled down", celsius=celsius, detail="Training goes on.")
-        if self._mailbox.paused and runtime.now() - self._warned_at > _REMIND_SECONDS:
+        if self._pausing and runtime.now() - self._warned_at > _REMIND_SECONDS:
             self._warned_at = runtime.now()
             runtime.log.warning(
                 "too hot",

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Callable, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Callable, Collection, Protocol
+
+from msgspec.structs import replace
 
 from gossipfl.errors import PeerError
+from gossipfl.net.gate import Gate, GuardedTransport
+from gossipfl.net.signing import Signer
 from gossipfl.net.transport import Channel, Handler, Transport
 from gossipfl.node.heat import Heat
 from gossipfl.node.mailbox import Mailbox, Status
@@ -14,23 +19,28 @@ from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.members.gossip import Gossip
 from gossipfl.node.members.recipe import Decide, RecipeAgreement
 from gossipfl.node.model.resume import Opening
+from gossipfl.node.orders import Orders
 from gossipfl.node.reports.activity import ActivityReporter
 from gossipfl.node.reports.crash_dump import CrashReporter
+from gossipfl.node.reports.journal import JournalKeeper
 from gossipfl.node.run import Carried, Run
 from gossipfl.node.runtime import Runtime
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol import messages
-from gossipfl.protocol.activity import Activity
+from gossipfl.protocol.activity import MAX_DETAIL, Activity, clipped
 from gossipfl.protocol.board import Board
+from gossipfl.protocol.journal import Journal
 from gossipfl.protocol.members import MemberTable
 from gossipfl.protocol.messages import (
     Answer,
     Catalogue,
+    Command,
     Describe,
     Fetch,
     Grant,
     Introduce,
     Offer,
+    Receipt,
     Rollback,
     Scores,
     Sync,
@@ -59,6 +69,7 @@ class Network(Protocol):
     node: str
     addresses: tuple[str, ...]
     port: int
+    signer: Signer
 
     @property
     def transport(self) -> Transport: ...
@@ -68,6 +79,9 @@ class Network(Protocol):
 
     async def start(self, handle: Handler, fleet: Fleet, gossip: Gossip) -> None:
         """From now on, calls go to `handle` and discovered nodes to `gossip.hint`."""
+
+    def shut_out(self, revoked: Collection[str]) -> None:
+        """Ends these devices' connections, and makes no more."""
 
     async def close(self) -> None: ...
 
@@ -79,7 +93,13 @@ class Host:
     """
 
     def __init__(
-        self, options: NodeOptions, runtime: Runtime, network: Network, mailbox: Mailbox, task: TaskInfo
+        self,
+        options: NodeOptions,
+        runtime: Runtime,
+        network: Network,
+        mailbox: Mailbox,
+        folder: StateFolder,
+        task: TaskInfo,
     ) -> None:
         self.run: Run | None = None
         table = MemberTable(network.id)
@@ -88,8 +108,22 @@ class Host:
         self._runtime = runtime
         self._network = network
         self._mailbox = mailbox
-        self._transport = transport = WatchedTransport(network.transport, fleet)
-        self._gossip = Gossip(runtime, fleet, table, transport, options)
+        self._folder = folder
+        self._orders = orders = Orders(
+            runtime,
+            mailbox,
+            folder,
+            network.signer,
+            options.name,
+            network.node,
+            network.shut_out,
+            self._follow_orders,
+        )
+        refused = partial(runtime.warn_once, "message refused")
+        self._gate = gate = Gate(network.signer, orders.book, runtime.now, lambda: fleet.me, refused)
+        self._transport = transport = WatchedTransport(GuardedTransport(network.transport, gate), fleet)
+        self._gossip = Gossip(runtime, fleet, table, transport, options, orders)
+        self._journal = JournalKeeper(runtime, folder.metrics)
         self._recipe = RecipeAgreement(runtime, fleet, transport, self._gossip, options, task)
         self._heat = Heat(runtime, mailbox, options.max_temperature)
         self._activity = ActivityReporter(fleet, runtime.log)
@@ -97,6 +131,7 @@ class Host:
         self._dashboard: Dashboard | None = None
         self._counter = 0
         self._leaving = self._data_changed = False
+        self._failure = ""
         self._carried = Carried(Totals())
         runtime.on_fault(self.dump_crash)
         fleet.refresh()
@@ -108,7 +143,7 @@ class Host:
             from gossipfl.node.reports.dashboard import open_dashboard  # other nodes are spared its imports
 
             self._dashboard = await open_dashboard(
-                self._options, self._runtime, self.fleet, self._fleet_model
+                self._options, self._runtime, self.fleet, self._fleet_model, self._transport, self._journal
             )
         await self._network.start(self.handle, self.fleet, self._gossip)
         for task in (self._gossip.swap_tables, self._tick, self.report_activity):
@@ -120,7 +155,7 @@ class Host:
     def offer_task(self, task: TaskInfo) -> None:
         self._recipe.offer(task)
 
-    def begin_run(self, opening: Opening, folder: StateFolder) -> Run:
+    def begin_run(self, opening: Opening) -> Run:
         network = self._network
         self.run = Run(
             self._options,
@@ -130,8 +165,9 @@ class Host:
             self._gossip,
             self._transport,
             opening,
-            folder,
+            self._folder,
             self._carried,
+            self._orders.book,
             bytes_sent=lambda: network.bytes_sent,
             leaving=lambda: self._leaving,
             too_hot=lambda: self._heat.too_hot,
@@ -156,8 +192,20 @@ class Host:
     async def handle(self, channel: Channel, data: bytes) -> None:
         """Carries on a conversation that a peer has opened."""
         try:
-            message = messages.unpack(data)
-            if isinstance(message, Sync):
+            message = messages.unpack(
+                self._gate.incoming(channel.device, data) if self._gate.guards(channel) else data
+            )
+            channel = self._gate.guard(channel)
+            refusal = (
+                self._orders.take(message.order, channel.device)
+                if isinstance(message, (Command, Rollback))
+                else ""
+            )
+            if refusal or isinstance(message, Command):
+                await channel.send(messages.pack(Receipt(refusal)))
+            elif isinstance(message, Journal):
+                await channel.send(messages.pack(self._journal.answer(message)))
+            elif isinstance(message, Sync):
                 await self._gossip.answer(channel, message)
             elif isinstance(message, Introduce):
                 await self._recipe.answer(channel, message)
@@ -181,9 +229,9 @@ class Host:
         run_state = self.run.crash_state() if self.run else None
         self._crashes.write(error, self.fleet.me, self.fleet.sightings(), run_state)
 
-    async def leave(self) -> None:
+    async def leave(self, failure: str = "") -> None:
         """Tells the fleet not to wait for us, and saves."""
-        self._leaving = True
+        self._leaving, self._failure = True, clipped(failure, MAX_DETAIL)
         goodbyes = []
         try:
             if self.run:
@@ -198,6 +246,10 @@ class Host:
             await asyncio.wait(goodbyes, timeout=_GOODBYE_SECONDS)
         if self.fleet.me.cut_off:  # those that we cannot call hear it when they next call us
             await asyncio.sleep(_CALLERS_SECONDS)
+        self._note_in_journal()
+        await self._journal.close(lambda: self._network.bytes_sent)
+        if self._dashboard:
+            await self._dashboard.show_the_end()
 
     async def close(self) -> None:
         if self._dashboard:
@@ -209,13 +261,21 @@ class Host:
         before = self._carried.counts
         counts = self.run.activity() if self.run else Activity(exchanges=before.exchanges)
         self._activity.update(counts, self._mailbox.samples, self._network.bytes_sent)
+        self._note_in_journal()
         await asyncio.sleep(_ACTIVITY_SECONDS)
+
+    def _note_in_journal(self) -> None:
+        if self.run:
+            self._journal.note(
+                replace(self.fleet.me, activity=self._activity.latest), self.run.totals().seconds
+            )
 
     def _build_row(self) -> Member:
         """The host's part of our row, to which a run adds its own. The trainer's `Status` is made with it."""
         options, network, mailbox, runtime = self._options, self._network, self._mailbox, self._runtime
         self._counter += 1
         cut_off, links = self.fleet.links()
+        book, pause_ordered = self._orders.book, self._orders.pause_ordered
         row = Member(
             network.id,
             network.node,
@@ -231,16 +291,28 @@ class Host:
             step_seconds=mailbox.step_seconds,
             board=self._heat.board,
             activity=self._activity.latest,
+            device_key=bool(network.signer.device),
+            last_order=book.last_number,
+            pause_ordered=pause_ordered,
+            held=pause_ordered and mailbox.paused,
+            failure=self._failure,
         )
         row, status = self.run.update(row) if self.run else (row, Status(self._recipe.waiting_for))
         mailbox.publish(status)
         return row
+
+    def _follow_orders(self) -> None:
+        self.fleet.refresh()
+        if self.run:
+            self.run.advance()
+        self._gossip.announce()
 
     async def _tick(self) -> None:
         self._mailbox.measure(self._runtime.now())
         self.fleet.update_links()
         self.fleet.refresh()
         self._gossip.note_changes()
+        self._orders.tick(self.fleet.me, self.fleet.roster().live)
         if self.run:
             self.run.tick()
         await asyncio.sleep(_TICK_SECONDS)

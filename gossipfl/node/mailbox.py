@@ -48,6 +48,8 @@ class Status(Struct, frozen=True):
     already_finished: bool = False  # there was a result before our first step
     peer_layouts: Sequence[PeerLayout] = ()  # those that the trainer is to adapt to
     supplied: bool = False  # the model began from weights that were not random
+    lr: float = 0.0  # the peak learning rate that an order sets for this round
+    pause_ordered: bool = False
     supplier_near: bool = False  # a live node has such weights, or is still making its model
 
 
@@ -76,6 +78,7 @@ class Mailbox:
         self._rule: Rule | None = None
         self._wait_for_device: Callable[[], None] = lambda: None
         self._pause: Future[None] | None = None
+        self._stops: deque[Exception] = deque()
         self.speed = 0.0
         self.step_seconds = 0.0
         self._seen = (0.0, 0, 0)  # the time, steps and samples at the last measurement
@@ -183,6 +186,8 @@ class Mailbox:
                     self.inconsistent = True
                     future.set_exception(TrainerAwayError())
                     raise
+        if self._stops:
+            raise self._stops.popleft()
 
     # The event loop's side
 
@@ -208,6 +213,11 @@ class Mailbox:
         pause, self._pause = self._pause, None
         if pause:
             pause.set_result(None)
+
+    def stop(self, error: Exception) -> None:
+        """Raises it in the trainer's thread, at its next step or wherever it waits."""
+        self._stops.append(error)
+        self.submit(lambda: None)
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Callable, Union
 
 from gossipfl.errors import UsageError
@@ -11,19 +12,21 @@ from gossipfl.node.members.layouts import LayoutCheck
 from gossipfl.node.model.adoption import Adoption
 from gossipfl.node.model.archive import Archive
 from gossipfl.node.model.downloads import Downloads
+from gossipfl.node.model.resume import FirstModel
 from gossipfl.node.model.rounds import Rounds
 from gossipfl.node.model.scoring import Scoresheet
 from gossipfl.node.reports.results import Results
 from gossipfl.protocol import messages
 from gossipfl.protocol.activity import clipped
 from gossipfl.protocol.messages import Catalogue, Describe, Fetch, Offer, Receipt, Rollback, Scores
+from gossipfl.protocol.orders import Order
 from gossipfl.protocol.versions import MAX_REASON
 
 Request = Union[Offer, Describe, Fetch, Scores, Catalogue, Rollback]
 
 
 class Requests:
-    """Hands each conversation to the part that it is for, and carries out a rollback, which takes several."""
+    """Hands each conversation to the part that it is for, and replaces the history, which takes several."""
 
     def __init__(
         self,
@@ -66,6 +69,11 @@ class Requests:
         self._on_model_replaced()
         await self._results.store()
         return clipped(str(self._results.failure or ""), MAX_REASON)
+
+    async def start_anew(self, order: Order, first: FirstModel) -> None:
+        with contextlib.suppress(UsageError):  # it is tried again
+            await self._rounds.start_anew(order, first, self._make_way)
+            self._on_model_replaced()
 
     async def _make_way(self, reason: str) -> int:
         exchanges = self._exchanges

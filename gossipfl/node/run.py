@@ -53,6 +53,7 @@ from gossipfl.node.stall import StallWatch
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol.activity import Activity
 from gossipfl.protocol.budget import Budget
+from gossipfl.protocol.orders import OrderBook
 from gossipfl.protocol.phases import Action, Facts, Phase, Settings, Stage
 from gossipfl.protocol.progress import ProgressEstimate
 from gossipfl.protocol.provenance import Provenance
@@ -62,6 +63,7 @@ from gossipfl.store.folder import StateFolder
 from gossipfl.weights.packing import Packing
 
 _STORE_RETRY_SECONDS = 10.0
+_ORDER_SECONDS = 1.0
 _SKEWED = 0.5
 
 
@@ -94,6 +96,7 @@ class Run:
         opening: Opening,
         folder: StateFolder,
         carried: Carried,
+        orders: OrderBook,
         *,
         bytes_sent: Callable[[], int],
         leaving: Callable[[], bool],
@@ -114,7 +117,7 @@ class Run:
         self._usual = Settings(
             options.no_mdns, options.timeout, options.finish_timeout, stay, enrolment.resumable, options.watch
         )
-        self._standby = carried.standby
+        self._standby, self._orders, self._first_model = carried.standby, orders, opening.first_model
 
         process, provenance, files = fleet.me.id, checkpoint.provenance, ModelFiles(layout, enrolment.grow)
         self.budget = budget = Budget(
@@ -165,7 +168,7 @@ class Run:
             self._results, self._model_taken,
         )  # fmt: skip
         self._next_round = NextRound(
-            options, ancestry, archive, rounds, self._results, folder.versions.announced(),
+            options, ancestry, archive, rounds, self._results, orders, folder.versions.announced(),
             resumable=enrolment.resumable,
             cooling=lambda: self._driver.phase.stage is Stage.COOLING,
             reread_in=carried.reread_in,
@@ -190,6 +193,7 @@ class Run:
             self._metrics.record_if_quiet,
             self._archive.fetch_parents,
             self._scoresheet.swap,
+            self._start_anew_if_ordered,
         )
         self._tasks = [self._driver.start(), *map(self._runtime.repeat, background)]
 
@@ -281,7 +285,8 @@ class Run:
             and me.state is not State.FINISHED
             and fleet.running_time() >= self._next_round.due_at(me)
         )
-        if budget.update(me, roster, self._runtime.now(), round_due=due):
+        order = self._orders.opening(me.lineage)
+        if budget.update(me, roster, self._runtime.now(), round_due=due, order=order):
             weight = self._rule.weight(me, roster.weight_peers) or relay_weight(roster.weight_peers) * relays
             self._weight = 0 if me.id in roster.excluded else weight
         estimate, adapt_to = budget.estimate, self._layouts.to_adapt_to
@@ -306,6 +311,8 @@ class Run:
             already_finished=bool(self._already_finished),
             peer_layouts=adapt_to,
             supplied=me.lineage.supplied,
+            lr=order.lr if order else 0.0,
+            pause_ordered=me.pause_ordered,
             supplier_near=roster.supplier_near,
         )
 
@@ -375,7 +382,12 @@ class Run:
         self._limit_lead()
         self._gossip.carry_ledger(None)
         opening = Opening(
-            self._enrolment, checkpoint, self._untrained_optimizer, self._sample_ids, self._model.result_file
+            self._enrolment,
+            checkpoint,
+            self._untrained_optimizer,
+            self._sample_ids,
+            self._model.result_file,
+            self._first_model,
         )
         return opening, Carried(
             self._process_counts(),
@@ -391,6 +403,13 @@ class Run:
         self._saver.check_folder()
         await self._model.capture()
         await self._model.save()
+
+    async def _start_anew_if_ordered(self) -> None:
+        order = self._orders.fresh_start_for(self._ancestry.history)
+        if order and self._first_model and not (self._fleet.me.pause_ordered or self._exchanges.closed):
+            await self._requests.start_anew(order, self._first_model)
+            await self.save()
+        await asyncio.sleep(_ORDER_SECONDS)
 
     def _warn_of_early_end(self, me: Member) -> None:
         training = [each for each in self._fleet.roster().mixing if each.state is State.TRAINING]

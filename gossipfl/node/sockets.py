@@ -7,6 +7,7 @@ import contextlib
 import errno
 import secrets
 import socket
+from typing import Collection
 
 from gossipfl.errors import UsageError
 from gossipfl.net import limits, tls
@@ -20,17 +21,19 @@ from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.members.gossip import Gossip
 from gossipfl.node.runtime import Runtime
 from gossipfl.options.definitions import NodeOptions
-from gossipfl.store.keys import Key
+from gossipfl.protocol.records import id_suffix
+from gossipfl.store.keys import AnyKey
 
 ADDRESS_CHECK_SECONDS = 3.0
 _ANNOUNCE_SECONDS = 6.0  # on average, between announcements from any of the nodes that know each other
 
 
-def new_identity(options: NodeOptions, key: Key) -> Identity:
+def new_identity(options: NodeOptions, key: AnyKey) -> Identity:
     """Each process start has a new id, so cloned SD cards and restarts never pass for one another."""
-    return Identity(
-        secrets.token_hex(8), options.node or socket.gethostname(), options.name, tls.credentials(key)
-    )
+    credentials = tls.credentials(key)
+    device = credentials.signer.device
+    process = secrets.token_hex(4 if device else 8) + id_suffix(device)
+    return Identity(process, device or options.node or socket.gethostname(), options.name, credentials)
 
 
 def network_config(options: NodeOptions) -> NetworkConfig:
@@ -40,9 +43,11 @@ def network_config(options: NodeOptions) -> NetworkConfig:
 class Sockets:
     """The `Network` of a real host. It follows the machine's addresses as they change."""
 
-    def __init__(self, options: NodeOptions, key: Key, runtime: Runtime) -> None:
+    def __init__(self, options: NodeOptions, key: AnyKey, runtime: Runtime) -> None:
         self._identity = identity = new_identity(options, key)
-        self.id, self.node = identity.id, identity.node
+        self.id, self.node, self.signer = identity.id, identity.node, identity.credentials.signer
+        self._server: Server | None = None
+        self._revoked: Collection[str] = ()
         self.addresses: tuple[str, ...] = ()
         self.port = 0
         self._meter = TrafficMeter(options.max_bandwidth)
@@ -60,6 +65,8 @@ class Sockets:
     async def start(self, handle: Handler, fleet: Fleet, gossip: Gossip) -> None:
         identity, options, runtime, warn = self._identity, self._options, self._runtime, self._warn_of_peer
         server = Server(identity, self._meter, options.timeout, handle, self.transport.remember, warn)
+        self._server = server
+        server.shut_out(self._revoked)
         advertiser = Advertiser(
             identity, network_config(options), server.listener, runtime.log, gossip.hint, warn
         )
@@ -89,6 +96,12 @@ class Sockets:
             "node up", node=self.node, fleet=options.name, address=self.addresses, port=self.port
         )
         runtime.repeat(follow_addresses)
+
+    def shut_out(self, revoked: Collection[str]) -> None:
+        self._revoked = revoked
+        self.transport.shut_out(revoked)
+        if self._server:
+            self._server.shut_out(revoked)
 
     async def close(self) -> None:
         await self._opened.aclose()

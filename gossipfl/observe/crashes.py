@@ -19,7 +19,7 @@ from typing import Any, Iterable, Iterator
 from gossipfl.errors import UsageError
 from gossipfl.store.files import write_atomically
 
-_KEY = re.compile(r"gfl\d+-[a-z0-9]+", re.IGNORECASE)
+_KEY = re.compile(r"gfld?\d+-[a-z0-9]+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

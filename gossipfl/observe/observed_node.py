@@ -33,6 +33,12 @@ class ObservedNode:
         return near and not self.member.standby
 
     @property
+    def speed(self) -> float:
+        """Samples per second. A row keeps the speed of its last steps, however long ago they were."""
+        member = self.member
+        return member.speed if self.training and not (member.idle or member.stalled or member.paused) else 0.0
+
+    @property
     def loss(self) -> float | None:
         return self.member.metrics.get("loss")
 

@@ -88,7 +88,7 @@ def resolve(kind: type[Options], given: Mapping[str, Any], *, flags: bool = Fals
     return options
 
 
-def fleet_key(options: NodeOptions, *, make: bool) -> tuple[keys.Key, bool]:
+def fleet_key(options: NodeOptions, *, make: bool) -> tuple[keys.AnyKey, bool]:
     """The key in force, and whether it was made just now."""
     if options.key:
         return keys.parse_key(options.key, "the options"), False

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from gossipfl.protocol import coverage
 from gossipfl.protocol.coverage import CountChanged, Coverage
+from gossipfl.protocol.orders import Order
 from gossipfl.protocol.progress import Ledger, ProgressEstimate
 from gossipfl.protocol.provenance import Provenance
 from gossipfl.protocol.records import MAX_COUNT, WILL_TRAIN, Member, State, Statement
@@ -38,6 +40,7 @@ class Budget:
         self._counted = counted  # the trainer's sample count, as far as it is in the ledger
         self._spent_at: float | None = None
         self._budget = self._samples = 0
+        self._order: Order | None = None
         self.ledger, self._lineage = Ledger(), provenance.lineage
         self.adopt(provenance)
 
@@ -99,9 +102,15 @@ class Budget:
         self._stated: tuple[object, Statement] | None = None  # with the data that it was worked out for
         self._last_roster: Roster | None = None  # the roster whose data and work are in the ledger
 
-    def update(self, me: Member, roster: Roster, now: float, *, round_due: bool) -> bool:
-        """Returns whether the estimate was made anew. In a large fleet, that takes a new roster."""
-        if roster is not self._last_roster:
+    def update(
+        self, me: Member, roster: Roster, now: float, *, round_due: bool, order: Order | None = None
+    ) -> bool:
+        """Returns whether the estimate was made anew. In a large fleet, that takes a new roster.
+
+        The round that an `order` has opened makes whole passes, whatever the model has seen.
+        """
+        if roster is not self._last_roster or order != self._order:
+            self._order = order
             self._enter(me, roster)
         elif roster.large and not self._closed:
             return False
@@ -142,6 +151,9 @@ class Budget:
         self._samples = sum(each.samples for each in coverage.distinct(statements).values())
         self._budget = coverage.round_budget(statements, self.epochs, may_be_empty=self._lineage.merges > 1)
         self.passes = min(self._budget / self._samples, self.epochs) if self._samples else self.epochs
+        if self._order:
+            self.passes = self._order.epochs or self.epochs
+            self._budget = min(math.ceil(self.passes * self._samples), MAX_COUNT)
 
     def _state_our_data(self, me: Member) -> None:
         """Whatever else the ledger says of our device, from an earlier process say, is superseded."""

@@ -41,6 +41,8 @@ def checksum_of(m: Member) -> int:
         m.idle,
         m.stalled,
         m.paused,
+        m.pause_ordered,
+        m.last_order,
         m.isolated,
         m.cut_off,
         m.links,

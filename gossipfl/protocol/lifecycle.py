@@ -147,7 +147,7 @@ def _begin_training(phase: Phase, facts: Facts, now: float) -> Transition:
 
 
 def _training(phase: Phase, facts: Facts, now: float) -> Transition:
-    """For TRAINING and COOLING. A node that cools is a follower, so that no peer counts on it for mixing."""
+    """For TRAINING and COOLING. A paused node is a follower, so that no peer counts on it for mixing."""
     if phase.state is State.TRAINING and facts.me.result and not facts.budget_spent:
         return Transition(phase, _DUE, Action.OPEN_ROUND)
     if facts.trainer_waiting:
@@ -159,7 +159,8 @@ def _training(phase: Phase, facts: Facts, now: float) -> Transition:
     spent_at = min(phase.spent_at, now) if facts.budget_spent else math.inf
     ending = spent_at <= now < spent_at + _ENDING_SECONDS
     begun = phase.stage is Stage.COOLING or now >= phase.since + _FIRST_STEPS_SECONDS
-    paused = facts.hot and bool(facts.me.samples) and begun and not ending
+    ordered = facts.me.pause_ordered
+    paused = (ordered or (facts.hot and begun)) and bool(facts.me.samples) and not ending
     if paused and not phase.paused:  # an exchange that is under way lacks our last steps
         phase = replace(phase, ended_at=now, exchanges_at_end=facts.exchanges + bool(facts.neighbours))
     phase = replace(phase, paused=paused, spent_at=spent_at)
@@ -167,11 +168,13 @@ def _training(phase: Phase, facts: Facts, now: float) -> Transition:
         shared = finish.work_shared(facts.exchanges - phase.exchanges_at_end, len(facts.neighbours))
         if facts.neighbours and not shared and now < phase.ended_at + _SHARING_SECONDS:
             return Transition(phase, wake_at=now + _SHARING_SECONDS / 50)
-        return Transition(_enter(Stage.COOLING, phase, facts, now, State.FOLLOWING), Reason("it is too hot"))
-    if phase.stage is Stage.COOLING and not facts.hot:
-        return Transition(_enter(Stage.TRAINING, phase, facts, now, State.TRAINING), Reason("it has cooled"))
+        return Transition(_enter(Stage.COOLING, phase, facts, now, State.FOLLOWING), Reason("it is paused"))
+    if phase.stage is Stage.COOLING and not (facts.hot or ordered):
+        return Transition(
+            _enter(Stage.TRAINING, phase, facts, now, State.TRAINING), Reason("the pause is over")
+        )
     due = (spent_at + _ENDING_SECONDS, phase.since + _FIRST_STEPS_SECONDS)
-    return Transition(phase, wake_at=_next_of(due, now) if facts.hot else math.inf)
+    return Transition(phase, wake_at=_next_of(due, now) if facts.hot or ordered else math.inf)
 
 
 # From the last step to a result
@@ -201,6 +204,11 @@ def _awaiting_others(phase: Phase, facts: Facts, now: float) -> Transition:
     if settings.resumable and facts.data_changed and not me.samples:  # it has no part in this round yet
         return Transition(phase, Reason("the data has changed"), Action.ENROL)
 
+    if me.pause_ordered and any(member.held for member in peers):  # a paused fleet uses up no timeout
+        resume = Reason("`gossipfl resume`", "paused, and waiting for", "info")
+        return Transition(
+            replace(phase, ended_at=now, quiet_since=math.inf), resume, wake_at=now + _QUIET_SECONDS
+        )
     awaited = training = finish.awaited(me, facts.roster.trusted)
     phase = replace(phase, quiet_since=math.inf if training else min(phase.quiet_since, now))
     cooling_ends = phase.quiet_since + min(finish.COOLING_SECONDS, settings.finish_timeout / 2)
@@ -287,7 +295,11 @@ def _publishing(phase: Phase, facts: Facts, now: float) -> Transition:
 
 def _finished(phase: Phase, facts: Facts, now: float) -> Transition:
     reason, paused = Reason("there is a result"), [member for member in facts.roster.peers if member.paused]
-    if paused:
+    if held := [member for member in paused if member.held]:
+        reason = Reason(
+            f"The fleet has finished while an order paused {_names(held)}.", "peer paused", "warning"
+        )
+    elif paused:
         detail = f"The fleet has finished while heat still paused {_names(paused)}."
         reason = Reason(detail, "peer too hot", "warning")
     state = State.LEFT if phase.state is State.LEFT else State.FINISHED

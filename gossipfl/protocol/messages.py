@@ -1,8 +1,10 @@
 """The control messages: msgpack `[kind, fields]`, checked against their types as they are read.
 
-A conversation is opened by a Sync, a Describe, an Introduce, a Scores, a Catalogue, an Offer, a Fetch or a
-Rollback. The first reply is of the same kind, but an Answer for an Offer, a Grant for a Fetch, and a Receipt
-for a Rollback. Unknown fields are ignored, so a later release may add fields that have defaults. It may add
+A conversation is opened by a Sync, a Describe, an Introduce, a Scores, a Catalogue, a Journal, an Offer, a
+Fetch, a Command or a Rollback. The first reply is of the same kind, but an Answer for an Offer, a Grant for a
+Fetch, and a Receipt for the last two.
+
+Unknown fields are ignored, so a later release may add fields that have defaults. It may add
 kinds too: a node only ends the conversation whose kind it does not know.
 """
 
@@ -18,6 +20,8 @@ from typing_extensions import Annotated
 from gossipfl.errors import PeerError
 from gossipfl.protocol import records, wire
 from gossipfl.protocol.digests import DIGEST
+from gossipfl.protocol.journal import Journal
+from gossipfl.protocol.orders import SignedOrder, SignedOrders
 from gossipfl.protocol.progress import Ledger
 from gossipfl.protocol.provenance import Provenance
 from gossipfl.protocol.records import Amount, Count, Id, Member
@@ -42,6 +46,14 @@ class Sighting:
     age: Amount  # seconds since the member wrote this row; an age needs no common clock
 
 
+class SignedRow(msgspec.Struct, frozen=True, array_like=True):
+    """A row as its signer wrote it, with any fields that those who pass it on do not know."""
+
+    data: bytes
+    signature: records.Signature
+    age: Amount
+
+
 class Sync(msgspec.Struct, frozen=True):
     """A member table, the sender's own row first. An observer's is empty."""
 
@@ -51,6 +63,9 @@ class Sync(msgspec.Struct, frozen=True):
     digests: Annotated[bytes, Meta(max_length=MAX_MEMBERS * DIGEST.itemsize)] = msgspec.field(
         default=b"", name="pulses"
     )
+    signed_rows: Annotated[Tuple[SignedRow, ...], Meta(max_length=MAX_MEMBERS + 1)] = ()  # for device keys
+    order_digest: Id = ""
+    orders: SignedOrders = ()  # all that the sender has, unless the reader is known to have them
 
 
 @dataclass(frozen=True)
@@ -125,7 +140,7 @@ class Answer:
 class Receipt:
     """The sender has received everything, and holds the new model."""
 
-    refusal: Reason = ""  # of a Rollback
+    refusal: Reason = ""  # of a Command or a Rollback
 
 
 @dataclass(frozen=True)
@@ -168,6 +183,14 @@ class Rollback:
     """Asks a node that keeps this version to make it the fleet's current one."""
 
     sha256: Id
+    order: Optional[SignedOrder] = None
+
+
+@dataclass(frozen=True)
+class Command:
+    """Gives a new order to one node, from which it spreads."""
+
+    order: SignedOrder
 
 
 Message = Union[
@@ -185,6 +208,8 @@ Message = Union[
     Scores,
     Catalogue,
     Rollback,
+    Command,
+    Journal,
 ]
 M = TypeVar("M", bound=Message)
 _NAMES = {kind: kind.__name__ for kind in get_args(Message)}
@@ -194,6 +219,11 @@ _ENVELOPE: Any = Tuple[str, Any]
 
 def pack(message: Message) -> bytes:
     return wire.encode([_NAMES[type(message)], message])
+
+
+def is_packed(data: bytes, *kinds: type[Message]) -> bool:
+    """Whether our own `pack` has made this from one of these kinds."""
+    return data.startswith(tuple(b"\x92" + wire.encode(_NAMES[kind]) for kind in kinds))
 
 
 def unpack(data: bytes) -> Message:

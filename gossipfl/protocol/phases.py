@@ -23,7 +23,7 @@ class Stage(Enum):
     ASSEMBLING = "assembling"  # we have opened a round, and the nodes that stay are joining it
     SAVING_START = "saving the start"
     TRAINING = "training"
-    COOLING = "cooling"  # the board is too hot to train
+    COOLING = "cooling"  # the board is too hot to train, or an order pauses it
     AWAITING_OTHERS = "awaiting others"  # our training has ended
     CLOSING = "closing"  # all training has ended, and the last exchanges run
     PUBLISHING = "publishing"

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from typing_extensions import Annotated
 
 from gossipfl.errors import UsageError
-from gossipfl.protocol.activity import Activity, ShortId
+from gossipfl.protocol.activity import Activity, Detail, ShortId
 from gossipfl.protocol.board import Board
 
 MAX_TEXT = 128
@@ -28,6 +28,7 @@ MAX_JSON_CHARS = 2**20  # of a built-in task's summary, recipe or scaling
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+Signature = Annotated[bytes, Meta(max_length=256)]
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
 Measure = Annotated[float, Meta(ge=-1e300, le=1e300)]
 Classes = Annotated[Tuple[str, ...], Meta(max_length=MAX_CLASSES)]
@@ -50,6 +51,11 @@ def check_classes(names: Sequence[str], owner: str) -> None:
 @lru_cache(maxsize=64)
 def short_hash(*parts: object) -> str:
     return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:8]
+
+
+def id_suffix(device: str) -> str:
+    """Ends the id of each process with this device key, so that none can take another node's id."""
+    return short_hash("device", device) if device else ""
 
 
 class State(str, Enum):
@@ -198,6 +204,11 @@ class Member(Struct, frozen=True):
     metrics: Annotated[Dict[Text, Measure], Meta(max_length=MAX_METRICS)] = field(default_factory=dict)
     board: Optional[Board] = None
     activity: Optional[Activity] = None
+    device_key: bool = False  # it holds one, and not the fleet key
+    last_order: Count = 0  # the highest number among the orders that it has heard
+    pause_ordered: bool = False
+    held: bool = False  # that order keeps its trainer waiting
+    failure: Detail = ""  # the error with which it left
 
     @property
     def round_work(self) -> int:
@@ -205,8 +216,8 @@ class Member(Struct, frozen=True):
 
     @property
     def paused(self) -> bool:
-        """It follows the others only until its board has cooled: its training has not ended."""
-        return self.board is not None and self.board.too_hot
+        """By heat or by an order. It follows the others only meanwhile: its training has not ended."""
+        return self.held or (self.board is not None and self.board.too_hot)
 
     @property
     def mixes(self) -> bool:

@@ -17,6 +17,7 @@ from gossipfl.protocol.records import (
     Count,
     Id,
     Measure,
+    Signature,
     Text,
 )
 
@@ -58,6 +59,7 @@ class DeviceScore(Struct, frozen=True):
     weight: Count = 0  # in the fleet's means: its held-out samples, or else its training samples
     changes: Annotated[Dict[Id, Change], Meta(max_length=MAX_PARENTS)] = field(default_factory=dict)
     max_drop: Optional[Amount] = None  # None if it lets a worse version become current
+    signature: Signature = b""  # where there are device keys
 
 
 def pooled(scores: Sequence[DeviceScore]) -> Figures:

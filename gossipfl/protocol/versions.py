@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Dict, Iterable, Tuple
+from typing import Any, Collection, Dict, Iterable, Tuple
 
 from msgspec import Meta, Struct, field
 from typing_extensions import Annotated
@@ -62,6 +62,27 @@ def scores_as_json(version: Version) -> dict[str, Any]:
         name: {**class_metrics(counts), "samples": counts[0]} for name, counts in figures.classes.items()
     }
     return {"metrics": figures.metrics, "metrics_by_node": by_node, "metrics_by_class": by_class}
+
+
+def as_json(
+    version: Version, known: Iterable[Version], current: str, stored: Collection[str]
+) -> dict[str, Any]:
+    sha256 = version.sha256
+    accepted = sha256 == current or any(sha256 in each.parents for each in known)
+    kept = f"It gave way, as {version.kept}." if version.kept and sha256 != current else ""
+    return {
+        "version": version.number,
+        "sha256": sha256,
+        "parents": version.parents,
+        "current": sha256 == current,
+        "nodes": sorted(node for node, samples in version.work.items() if samples),
+        "held_back": version.held_back and not accepted,
+        "kept": bool(kept),
+        "reason": f"{version.worse} {kept}".strip() or None,
+        "work_by_node": version.work,
+        **scores_as_json(version),
+        "stored": sha256 in stored,
+    }
 
 
 def find(versions: Iterable[Version], wanted: str) -> Version:

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 from typing_extensions import Annotated
 
-from gossipfl.protocol.records import MAX_COUNT, Count, Id, Lineage, Text
+from gossipfl.protocol.records import MAX_COUNT, Count, Id, Lineage, Signature, Text
 
 MAX_ENTRIES = 100_000
 MAX_NODES = 8192
@@ -24,13 +24,14 @@ _TOLERATED_SHARE = 0.1
 _TOLERATED_FLEET_SHARE = 0.01  # unless that is both under half of it, and under this part of the fleet's.
 
 
-class Contribution(Struct, frozen=True, array_like=True):
+class Contribution(Struct, frozen=True, array_like=True, omit_defaults=True):
     """What one process has trained in one round."""
 
     node: Text
     data_id: Text
     round: Count
     samples: Count
+    signature: Signature = b""  # where there are device keys
 
 
 Contributions = Annotated[Dict[Id, Contribution], Meta(max_length=MAX_ENTRIES)]  # by `counter_of`

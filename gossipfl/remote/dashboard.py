@@ -2,36 +2,80 @@
 
 from __future__ import annotations
 
-from typing import Callable, NoReturn
+import asyncio
+from dataclasses import replace
+from typing import Callable, Mapping, NoReturn
 
 from gossipfl.net import interfaces
+from gossipfl.net.transport import Target
+from gossipfl.observe.dashboard.history import NodeHistory
+from gossipfl.observe.dashboard.rows import Source, by_name, usual_layout
 from gossipfl.observe.dashboard.server import Dashboard, DashboardConfig
 from gossipfl.observe.logs import Log
 from gossipfl.observe.observed_node import ObservedNode
 from gossipfl.options.definitions import NodeOptions
-from gossipfl.remote.observer import FleetStatus, Observer
+from gossipfl.protocol.messages import Catalogue
+from gossipfl.protocol.records import Member
+from gossipfl.protocol.versions import Version
+from gossipfl.remote.follower import JournalFollower, VersionFollower
+from gossipfl.remote.observer import PATIENT_SECONDS, Observer
+from gossipfl.remote.queries import fetch_model
+
+_VERSION_SECONDS = 0.5
 
 
-class _ObserverSource:
+class _ObserverSource(Source):
     """Feeds the dashboard what an observer last saw."""
-
-    own_id = ""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self.found = FleetStatus([], [], answered=False)
+        self._problems: list[str] = []
+        self._journals = JournalFollower(observer.client, self._see_off)
+        self._versions = VersionFollower(observer.client)
+        self._rows: list[ObservedNode] = []
+
+    async def look(self) -> None:
+        self._problems = (await self._observer.poll()).problems
+        await self._journals.follow(self._observer.nodes())
+        self._rows = self._observer.nodes()
+
+    async def follow_versions(self) -> NoReturn:
+        while True:
+            await self._versions.follow(self._rows)
+            await asyncio.sleep(_VERSION_SECONDS)
+
+    async def close(self) -> None:
+        await self._journals.close()
 
     def rows(self) -> list[ObservedNode]:
-        return self.found.nodes
+        return self._rows
+
+    def histories(self) -> Mapping[str, NodeHistory]:
+        return self._journals.histories
+
+    def catalogue(self) -> Catalogue | None:
+        stored = self._versions.stored([row.member for row in self._rows if row.live])
+        return replace(self._versions.catalogue, stored=stored) if self._versions.catalogue.versions else None
 
     def not_ready_reason(self) -> str:
-        return "" if any(seen.live for seen in self.found.nodes) else "no node answers"
+        return "" if any(seen.live for seen in self._rows) else "no node answers"
 
     def problems(self) -> list[str]:
-        return self.found.problems
+        return self._problems
 
     async def model(self) -> bytes:
-        return (await self._observer.fetch_model()).data
+        rows = usual_layout(by_name((await self._observer.poll(PATIENT_SECONDS)).nodes))
+        return (
+            await fetch_model(self._observer.client, [row.member for row in rows.values() if row.live])
+        ).data
+
+    async def version(self, version: Version) -> bytes:
+        return await self._versions.model(version)
+
+    async def _see_off(self, member: Member) -> None:
+        await self._versions.keep_result_of(
+            await self._observer.ask(Target.of(member)), self._observer.nodes()
+        )
 
 
 async def serve_dashboard(
@@ -43,12 +87,15 @@ async def serve_dashboard(
         dashboard_config(options), source, lambda error: log.error("internal error", exc_info=error)
     )
     await dashboard.start()
+    versions = asyncio.ensure_future(source.follow_versions())
     try:
         on_up(dashboard)
         while True:
-            source.found = await observer.poll()
+            await source.look()
             await dashboard.refresh()
     finally:
+        versions.cancel()
+        await source.close()
         await dashboard.close()
 
 

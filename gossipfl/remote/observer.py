@@ -14,16 +14,19 @@ from gossipfl.net import interfaces, limits, tls
 from gossipfl.net.advertiser import NetworkConfig
 from gossipfl.net.channel import TrafficMeter
 from gossipfl.net.client import Client
+from gossipfl.net.gate import Gate, GuardedTransport
 from gossipfl.net.identity import Identity
 from gossipfl.net.loop_thread import run_in_thread
 from gossipfl.net.mdns import Mdns
 from gossipfl.net.one_shot import OneShotQuery
-from gossipfl.net.transport import RefusedError, Target
+from gossipfl.net.orders import accept_orders
+from gossipfl.net.transport import RefusedError, Target, Transport
 from gossipfl.observe.observed_node import DEAD, ObservedNode
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.options.resolving import fleet_key
 from gossipfl.protocol.members import FORGET_SECONDS, dead_after
 from gossipfl.protocol.messages import MAX_MEMBERS, Sighting, Sync
+from gossipfl.protocol.orders import OrderBook, SignedOrder
 from gossipfl.protocol.records import Member, State
 from gossipfl.remote import queries
 from gossipfl.remote.queries import FleetModel
@@ -94,7 +97,7 @@ class MemberCache:
 class Observer:
     """Discovers a fleet's nodes and queries them. Use it in `async with`, and `poll` as often as needed."""
 
-    client: Client
+    client: Transport
 
     def __init__(self, options: NodeOptions) -> None:
         """Raises UsageError if there is no key."""
@@ -102,6 +105,7 @@ class Observer:
         self._options = options
         key, _ = fleet_key(options, make=False)
         self._identity = Identity(secrets.token_hex(8), "observer", options.name, tls.credentials(key))
+        self.signer, self.orders = self._identity.credentials.signer, OrderBook()
         self._members = MemberCache()
         self._named = {Target("", (endpoint,)): "" for endpoint in options.peer}  # and who was found there
         self._hints: dict[str, Target] = {}  # the next to try first
@@ -115,7 +119,9 @@ class Observer:
 
     async def __aenter__(self) -> Observer:
         self._now = asyncio.get_running_loop().time
-        self.client = Client(self._identity, TrafficMeter(), self._options.timeout)
+        self._sockets = Client(self._identity, TrafficMeter(), self._options.timeout)
+        gate = Gate(self.signer, self.orders, self._now, lambda: Member("", ""), self._note_incompatible)
+        self.client = GuardedTransport(self._sockets, gate)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -124,7 +130,7 @@ class Observer:
             for task in self._queries.values():
                 task.cancel()
             await asyncio.wait(self._queries.values(), timeout=0.1)
-        await self.client.close()
+        await self._sockets.close()
 
     async def poll(self, seconds: float = SEARCH_SECONDS) -> FleetStatus:
         """Asks a few nodes, each of which knows the whole fleet. Waits about `seconds` if none answers."""
@@ -146,7 +152,25 @@ class Observer:
             await asyncio.sleep(_LINGER_SECONDS)
         elif answered and self._queries:
             await asyncio.wait(self._queries.values(), timeout=_LINGER_SECONDS)
-        return FleetStatus(self._members.current(self._now()), self._problems(answered), answered)
+        return FleetStatus(self.nodes(), self._problems(answered), answered)
+
+    def nodes(self) -> list[ObservedNode]:
+        """As last heard of, but for devices that are revoked."""
+        found, revoked = self._members.current(self._now()), self.orders.revoked
+        return [each for each in found if not (each.member.device_key and each.member.node in revoked)]
+
+    def accept(self, orders: Iterable[SignedOrder]) -> None:
+        accept_orders(self.orders, self.signer, self._options.name, orders)
+        self._sockets.shut_out(self.orders.revoked)
+
+    async def ask(self, target: Target, *, with_orders: bool = False) -> Member:
+        """Takes in one node's table and orders, perhaps giving it ours. Raises PeerError."""
+        ours = Sync(order_digest=self.orders.digest, orders=self.orders.signed() if with_orders else ())
+        async with self.client.open(target) as channel:
+            sync = await queries.request_sync(channel, ours)
+        self.accept(sync.orders)
+        self._members.update(sync.sightings, self._now())
+        return sync.sightings[0].member
 
     async def fetch_model(self) -> FleetModel:
         """Raises GossipError."""
@@ -165,7 +189,7 @@ class Observer:
     def _query_some(self) -> None:
         """The stalest live node may lie beyond a partition, and a dead one may have come back."""
         now = self._now()
-        nodes = self._members.current(now)
+        nodes = self.nodes()
         live = sorted((node for node in nodes if node.live), key=lambda node: node.silent_seconds)
         dead = [node for node in nodes if node.state == DEAD]
         live_ids, known = {node.member.id for node in live}, {node.member.id for node in nodes}
@@ -199,8 +223,7 @@ class Observer:
         if target.id in self._hints:
             self._hints[target.id] = self._hints.pop(target.id)
         try:
-            async with self.client.open(target) as channel:
-                sync = await queries.request_sync(channel, Sync())
+            member = await self.ask(target)
         except RefusedError as error:
             self._note_incompatible(str(error))
         except PeerError as error:
@@ -208,11 +231,10 @@ class Observer:
                 self._failures[target] = f"{str(error)[:1].upper()}{str(error)[1:]}."
         else:
             self._answered_at = self._now()
-            self._members.update(sync.sightings, self._answered_at)
             self._failures = {each: text for each, text in self._failures.items() if not each.id}
             self._failures.pop(target, None)
             if not target.id:
-                self._named[target] = sync.sightings[0].member.id
+                self._named[target] = member.id
                 self.client.remember(self._named[target], target.endpoints[0])
 
     def _note_incompatible(self, detail: str) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Callable, Sequence
 
 from gossipfl.errors import GossipError, PeerError
 from gossipfl.net import limits
 from gossipfl.net.transport import Target, Transport
 from gossipfl.protocol import messages
 from gossipfl.protocol.messages import MAX_MESSAGE_BYTES, MAX_VERSIONS, Catalogue, Receipt, Rollback
+from gossipfl.protocol.orders import SignedOrder
 from gossipfl.protocol.records import Member
 from gossipfl.protocol.sources import current_holders
 from gossipfl.protocol.versions import Version
@@ -96,13 +97,15 @@ async def standing(transport: Transport, live: Sequence[Member], seconds: float)
     return Standing(problem=problem)
 
 
-async def roll_back(transport: Transport, storing: Sequence[Member], target: Version) -> Member:
+async def roll_back(
+    transport: Transport, storing: Sequence[Member], target: Version, order: Callable[[], SignedOrder]
+) -> Member:
     """Returns the node that did it, with its row from before. Raises GossipError."""
     reasons = []
     for member in storing[:_MAX_TRIED]:
         try:
             async with transport.open(Target.of(member)) as channel:
-                await channel.send(messages.pack(Rollback(target.sha256)))
+                await channel.send(messages.pack(Rollback(target.sha256, order())))
                 reply = await channel.receive(MAX_MESSAGE_BYTES, _ROLLBACK_SECONDS)
                 refusal = messages.expect(Receipt, reply).refusal
         except PeerError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from gossipfl.api.join import check_keywords, enrolment_of
-from gossipfl.errors import GossipError, UsageError
+from gossipfl.errors import GossipError, StoppedError, UsageError
 from gossipfl.net.interfaces import check_interfaces
 from gossipfl.node.model.resume import check_size
 from gossipfl.observe.event_file import require_tensorboard
@@ -96,6 +96,9 @@ class Sidecar:
                 self._log.warning("trainer gone", detail=f"{error} The next one resumes the run.")
             except _NextTrainerError:
                 pass
+            except StoppedError as error:
+                connection.refuse(error)
+                raise
             except GossipError as error:
                 event = "trainer refused" if isinstance(error, UsageError) else "run failed"
                 self._log.error(event, detail=str(error))

@@ -233,6 +233,7 @@ class SidecarSession(Session):
             "waiting": printable(self.waiting_for),
             "peers": self.peers,
             "paused": self._remote.paused,
+            "lr": self.lr,
             "max_lead": self._remote.max_lead if math.isfinite(self._remote.max_lead) else None,
             "others": estimate.others - self._uncounted,
             "budget": estimate.budget,

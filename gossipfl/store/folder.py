@@ -26,9 +26,11 @@ CURVES = "curves.svg"
 DISPLACED = "displaced"  # where releases before versions kept a model that another had replaced
 IDENTITY = "folder.json"
 LOCK = "lock"
+METRICS = "metrics.csv"
 MODEL = "model.safetensors"
 PREVIOUS = "previous"
 PRIVATE = "private.safetensors"
+RESULT = "result.json"
 SAMPLES = "samples"
 VERSIONS = "versions"
 _REMEMBERED_PROCESSES = 16
@@ -51,10 +53,11 @@ class StateFolder:
         self.peft = self.path / "adapter"
         self.events = self.path / "tensorboard"
         self.best = self.path / "weights" / "best.pt"  # a detector, for Ultralytics' own commands
-        self.metrics = self.path / "metrics.csv"
+        self.metrics = self.path / METRICS
         self.results_table = self.path / "results.csv"  # a detector's, as Ultralytics writes it
         self.curves = self.path / CURVES
-        self.result = self.path / "result.json"
+        self.result = self.path / RESULT
+        self.orders = self.path / "orders.json"
         self.checkpoints = Checkpoints(self.path / CHECKPOINTS)
         self._lock = filelock.FileLock(self.path / LOCK, timeout=0, thread_local=False)
         try:
@@ -121,6 +124,10 @@ class StateFolder:
             self._identity["processes"] = [*self._processes(), process][-_REMEMBERED_PROCESSES:]
             with contextlib.suppress(OSError):
                 self._write_identity(self._identity)
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._processes()) or (self.path / CHECKPOINTS).exists()
 
     def was_used_by(self, process: str) -> bool:
         return process in self._processes()

@@ -12,7 +12,7 @@ import torch
 
 from gossipfl.adapters.base import Adapter
 from gossipfl.adapters.factory import adapt
-from gossipfl.adapters.portable.batches import lr_factor
+from gossipfl.adapters.portable.batches import lr_factor, ordered_gain
 from gossipfl.adapters.portable.sharing import PRIVATE_PREFIX, Sharing
 from gossipfl.api.session import Session
 from gossipfl.node.model.enrolment import Enrolment, Evaluate, Evaluation, Grow, PeerLayout
@@ -110,9 +110,10 @@ class Loop:
             adapts_to=task.adapts_to,
         )
 
-    def step(self, progress: float, length: float = 1.0) -> tuple[int, torch.Tensor]:
-        """Returns the batch's size and loss."""
+    def step(self, progress: float, length: float = 1.0, lr: float = 0.0) -> tuple[int, torch.Tensor]:
+        """Returns the batch's size and loss. `lr` replaces the first group's peak, and scales the others'."""
         task, factor = self._task, lr_factor(progress, self._steps, length)
+        factor *= ordered_gain(lr, self._peaks)
         for group, peak in zip(task.optimizer.param_groups, self._peaks):
             group["lr"] = peak * factor
         inputs, target = next(self._batches)
@@ -175,7 +176,7 @@ class Loop:
                 session.log.info("evaluated", progress=progress, **scores, peers=len(session.peers))
                 due_progress = (math.floor(progress * _EVALUATIONS) + 1) / _EVALUATIONS
                 due_time = now + (time.monotonic() - now) / EVALUATION_SHARE
-            samples, loss = self.step(progress, min(session.epochs / self._epochs, 1))
+            samples, loss = self.step(progress, min(session.epochs / self._epochs, 1), session.lr)
             session.step(samples)
             losses.append(loss)
             if now - reported >= REPORT_SECONDS or session.done:

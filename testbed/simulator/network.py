@@ -111,7 +111,7 @@ class End:
         self.failure = ""
         self.for_model = False  # the conversation began with an Offer
         self.idle = other is not None  # the next message opens a conversation
-        self._network, self.owner = network, owner
+        self._network, self.owner, self.device = network, owner, peer.signer.device
         self._inbox: deque[bytes | None] = deque()
         self._outbox: deque[tuple[float, bytes | None]] = deque()
         self._reader: asyncio.Future[None] | None = None

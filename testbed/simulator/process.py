@@ -51,10 +51,20 @@ class Process(VirtualNode):
         *,
         exchange_seconds: float,
         job_seconds: float,
+        device_key: bool = False,
     ) -> None:
         self.addresses, self.port = (folder.name,), DEFAULT_PORT
         log = _Log(self, listener)
-        super().__init__(network, options, folder, seed, exchange_seconds, job_seconds=job_seconds, log=log)
+        super().__init__(
+            network,
+            options,
+            folder,
+            seed,
+            exchange_seconds,
+            job_seconds=job_seconds,
+            log=log,
+            device_key=device_key,
+        )
         self.running = self.suspended = self.silent = False
         self.ends: dict[End, None] = {}
         self.connections: dict[str, tuple[Process, float]] = {}  # idle ones, by peer

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gossipfl.errors import GossipError
 from gossipfl.net.loop_thread import LoopThread
+from gossipfl.observe.dashboard.rows import Source
 from gossipfl.observe.dashboard.server import Dashboard, DashboardConfig
 from gossipfl.observe.logs import make_log
 from gossipfl.observe.observed_node import ObservedNode
@@ -60,7 +61,7 @@ def id_of(name):
     return f"{zlib.crc32(name.encode()):08x}"
 
 
-class Rows:
+class Rows(Source):
     """A source whose rows a test sets."""
 
     def __init__(self, *rows, own_id="", model=b"weights"):

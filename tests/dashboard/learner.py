@@ -1,5 +1,6 @@
-"""A node with no torch that reports a loss and an accuracy: a logistic regression, until `stop` appears."""
+"""A node with no torch that reports a loss and an accuracy: a logistic regression, until `stop` or EPOCHS."""
 
+import os
 import time
 from pathlib import Path
 
@@ -17,9 +18,10 @@ def main(options):
     truth, rng = np.random.default_rng(0).normal(size=300), np.random.default_rng()
     weights = np.zeros(300, np.float32)
     with Session(options, make_log(options.log_level, options.log_format)) as session:
-        session.enrol(Enrolment(adapt({"w": weights}, None), samples=10_000, epochs=100))
+        epochs = float(os.environ.get("EPOCHS", 100))
+        session.enrol(Enrolment(adapt({"w": weights}, None), samples=10_000, epochs=epochs))
         reported = 0.0
-        while not Path("stop").exists():
+        while not (Path("stop").exists() or session.done):
             x = rng.normal(size=(64, 300))
             y, p = x @ truth > 0, 1 / (1 + np.exp(-x @ weights))
             weights -= 0.1 * (p - y) @ x / len(x)

@@ -1,6 +1,8 @@
 """The page in headless Chromium, which contacts its makers and so runs only where there is no route out."""
 
 import hashlib
+import json
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -121,6 +123,65 @@ def test_a_real_fleet_learns_loses_a_node_gains_one_overheats_and_finishes(page,
     laptop.process.terminate()
     assert laptop.exit_code() == 0 and "error" not in laptop.log
     page.until("#offline", "does not answer")
+
+
+def open_dashboard(start, name, **options):
+    laptop = start(name, *GOSSIPFL, "dashboard", dashboard_port=0, **options)
+    return laptop, wait_until(lambda: laptop.output.strip(), lambda: laptop.log)
+
+
+@pytest.mark.parametrize("number", range(int(os.environ.get("FINISHES", 2))))
+def test_a_clean_finish_shows_no_dead_node_and_keeps_the_download(page, start, monkeypatch, number):
+    monkeypatch.setenv("EPOCHS", "0.3")
+    _, url = open_dashboard(start, "laptop")
+    script = Path(__file__).with_name("learner.py")
+    nodes = [
+        start(name, sys.executable, script, wait_for=3, dashboard=name == "a", dashboard_port=0)
+        for name in "abc"
+    ]
+    own_page = number % 2
+    page.driver.get(nodes[0].await_event("dashboard up")["url"] if own_page else url)
+    (sha256,) = {each.result()["model_sha256"] for each in nodes}
+    if own_page:
+        page.until("#offline", "a has exited")
+        assert page.texts("#title") == ["Finished"] and page.texts("#progress") == ["100%"]
+        assert "dead" not in page.texts("#nodes .state")
+        page.driver.get(url)
+    page.until("#nodes .state", lambda states: states == ["left"] * 3)
+    assert (
+        page.texts("#title") == ["Finished"]
+        and f"3 of 3 hold the final model, {sha256[:8]}" in page.texts("#detail")[0]
+    )
+    assert "lost" not in page.texts("#events .badge") and page.texts("#download")
+    assert hashlib.sha256(get(url, "/model.safetensors").body).hexdigest() == sha256
+
+
+def test_a_page_opened_late_has_the_same_curves_and_the_versions(page, start, monkeypatch):
+    monkeypatch.setenv("EPOCHS", "0.8")
+    _, early = open_dashboard(start, "early")
+    script = Path(__file__).with_name("learner.py")
+    for node in [start(name, sys.executable, script, wait_for=2, stay=1) for name in "ab"]:
+        node.await_event("staying")
+    _, late = open_dashboard(start, "late")
+
+    def curves(url):
+        """Each node's values. Its place on the time axis is known to a second."""
+        nodes = json.loads(get(url, "/api/curves").body)["nodes"]
+        return {
+            (name, chart): [each for each in values if each is not None]
+            for name in nodes
+            for chart, values in nodes[name].items()
+        }
+
+    wait_until(lambda: curves(early) == curves(late) != {}, lambda: f"{curves(early)} and {curves(late)}")
+    assert len(set(curves(late)["a", "loss"])) >= 4
+    page.driver.get(late)
+    page.until("#charts canvas", lambda charts: len(charts) == 4)
+    page.until("#events li", "finisheda, b")
+    page.until("#version-list li", "Version 1current")
+    page.find("[data-save]").click()
+    saved = page.downloads / "version-1.safetensors"
+    wait_until(lambda: saved.exists() and saved.stat().st_size, "the download")
 
 
 def fifty():

@@ -1,3 +1,5 @@
+import hashlib
+import json
 import socket
 import stat
 from pathlib import Path
@@ -11,8 +13,9 @@ from gossipfl.protocol.board import Board
 from gossipfl.store.keys import new_key
 from testbed.processes import wait_until
 from tests.dashboard.helpers import Rows, get, overview, row, samples, serving
+from tests.fleet.watching_node import train_alone
 
-PRIVATE = ("/api/fleet", "/api/curves", "/metrics", "/model.safetensors")
+PRIVATE = ("/api/fleet", "/api/curves", "/api/versions", "/metrics", "/model.safetensors")
 TOKEN = "0123456789abcdef"
 
 
@@ -107,3 +110,19 @@ def test_names_stay_text_in_metrics_and_json():
     )
     assert all(key[0].startswith("gossipfl_") for key in figures)
     assert {node["name"] for node in fleet["nodes"]} == {shown, "gone"}
+
+
+def test_with_no_fleet_it_shows_the_local_state_folders_versions_and_gives_any_of_them(fleet):
+    first, second = (train_alone("runs", target)[0].model_sha256 for target in (3, 1))
+    Path("runs", fleet).rename("state")
+    with serving(Rows(model=None)) as dashboard:
+        url = dashboard.url
+        seen = overview(url, lambda fleet: fleet["verdict"]["title"] == "Finished")
+        versions = json.loads(get(url, "/api/versions").body)["versions"]
+        assert seen["hasModel"] and [each["current"] for each in versions] == [False, True]
+        assert set(versions[0]["metrics_by_class"]) == {"hat", "vest"} and list(
+            versions[0]["metrics_by_node"]
+        ) == ["a"]
+        for path, sha256 in (("/model.safetensors", second), (f"/versions/{first}.safetensors", first)):
+            assert hashlib.sha256(get(url, path).body).hexdigest() == sha256
+        assert get(url, f"/versions/{'0' * 64}.safetensors").status == 404

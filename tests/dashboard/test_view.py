@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gossipfl.observe.dashboard import events, history
+from gossipfl.observe.dashboard.history import NodeHistory
 from gossipfl.observe.dashboard.view import View
 from gossipfl.protocol.activity import Activity, Notice
 from gossipfl.protocol.board import Board
+from gossipfl.protocol.journal import Journal, Point
 from gossipfl.protocol.records import Lineage, Result, State
 from tests.dashboard.helpers import id_of, row
 
@@ -179,14 +181,62 @@ def test_traffic_is_timed_by_the_senders_clock_and_a_finished_run_stays_shown():
     assert ended["verdict"]["title"] == "Finished" and len(ended["curves"]["ages"]) <= 4
 
 
+def test_a_node_with_other_classes_does_not_speak_for_the_fleet_and_its_mismatch_stays_named():
+    told = Activity(100, notices=(Notice(99, "layouts differ", "", 'missing there: "vest"'),))
+    fleet = [row(name, progress=0.2, work=200) for name in "ab"]
+    odd = {"layout": "bb", "progress": 0.9, "work": 900, "lineage": Lineage("ff")}
+    seen = watch(
+        [*fleet, row("odd", activity=told, **odd)], [*fleet, row("odd", activity=Activity(999), **odd)]
+    )
+    assert seen["progress"] == 0.2 and seen["troubles"][0]["detail"] == 'missing there: "vest"'
+    ours = [row(name, "left", result=FINAL) for name in "ab"]
+    theirs = row("odd", "finished", result=Result(900, "cc", votes=1, sha256="cc"), **odd)
+    assert watch([*ours, theirs])["verdict"]["detail"] == "2 of 3 hold the final model, abcdef01."
+
+
+def test_an_exception_is_amber_with_its_reason_and_a_loss_of_nan_is_red():
+    failed = row("b", "left", failure="KeyError: 'label'")
+    for rows in ([row("a"), failed], [failed], [row("a", "left", result=FINAL), failed]):
+        seen = watch(rows)
+        assert seen["verdict"]["level"] == "warn" and "b has failed" in seen["verdict"]["title"]
+        assert seen["troubles"][0]["detail"] == "KeyError: 'label'"
+    good = [[row(name, loss=loss) for name in "ab"] for loss in (2, 1, 0.5)]
+    seen = watch(*good, [row(name, activity=Activity(200, loss_invalid=True)) for name in "ab"])
+    assert seen["verdict"]["level"] == "bad" and "NaN" in seen["troubles"][0]["what"]
+
+
+def test_a_stalled_node_has_no_speed_and_every_metric_has_a_curve():
+    seen = watch([row("a", speed=50.0, idle=True, metrics={"val_loss": 0.5, "macro_f1": 0.7})])
+    assert seen["nodes"][0]["speed"] == 0
+    assert seen["curves"]["nodes"]["a"] == {"metric:val_loss": [0.5], "metric:macro_f1": [0.7]}
+
+
+def test_a_page_opened_late_in_a_converged_run_knows_that_the_loss_fell_and_what_happened():
+    view, journal = View("ppe", ""), NodeHistory()
+    points = tuple(Point(second, {"loss": loss}) for second, loss in enumerate([2.3, 1.0, 0.1]))
+    events = (Notice(5, "rolled back", "", "NaN."), Notice(20, "peer lost", "b"))
+    journal.take(Journal("", 1, 3, 2, False, points, events, 100, 100), 0)
+    for number in range(20):
+        view.update(10 * number, [row("a", loss=0.1, progress=0.5 + number / 50)], [], {id_of("a"): journal})
+    seen = json.loads(view.overview(200))
+    assert seen["verdict"]["title"] == "Learning"
+    assert [(each["what"], each["nodes"]) for each in seen["events"][:2]] == [
+        ("lost", ["b"]),
+        ("rolled back", ["a"]),
+    ]
+    assert json.loads(view.curves(200))["nodes"]["a"]["loss"] == [2.3, 1.0, 0.1]
+
+
 def test_a_long_run_with_endless_newcomers_takes_bounded_room():
     fleet = watch(*([row("ash", loss=n), row(f"n{n}", loss=1.0)] for n in range(700)), seconds=5)
     curves = fleet["curves"]
     assert len(fleet["events"]) == events.MAX_EVENTS and len(curves["nodes"]) == history.MAX_NODES
     assert history.MAX_POINTS / 2 <= len(curves["ages"]) <= history.MAX_POINTS
-    assert curves["nodes"]["ash"]["loss"] == [700 - age / 5 for age in curves["ages"]]
-    gaps = [older - newer for older, newer in zip(curves["ages"], curves["ages"][1:])]
-    assert max(gaps) <= 2 * min(gaps)
+    drawn = zip(curves["ages"], curves["nodes"]["ash"]["loss"])
+    lags = [700 - age / 5 - loss for age, loss in drawn if loss is not None]
+    assert len(lags) >= len(curves["ages"]) - 2 and all(
+        0 <= round(lag, 6) < 2 * 700 / len(lags) for lag in lags
+    )
 
 
 tallies = st.integers(0, 3) | st.just(2**53)

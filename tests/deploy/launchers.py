@@ -137,11 +137,11 @@ def _pod_volume(volume, pod, host, secrets):
     if "hostPath" in volume:
         path = host / volume["hostPath"]["path"][1:]
         if volume["hostPath"]["type"] == "DirectoryOrCreate":
-            path.mkdir(parents=True)
+            path.mkdir(parents=True, exist_ok=True)
         assert path.is_file() if volume["hostPath"]["type"] == "File" else path.is_dir()
         return path
     folder = scratch(host / "volumes" / volume["name"])
-    for name, text in secrets[volume["secret"]["secretName"]].items() if "secret" in volume else ():
+    for name, text in secrets.get(volume["secret"]["secretName"], {}).items() if "secret" in volume else ():
         (folder / name).write_text(text)
         (folder / name).chmod(volume["secret"]["defaultMode"])
         os.chown(folder / name, 0, pod["securityContext"]["fsGroup"])

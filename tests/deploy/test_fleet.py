@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from gossipfl.store.keys import new_key
+from gossipfl.net import tls
+from gossipfl.store.keys import new_key, read_key
 from testbed.processes import wait_until
 from tests.deploy import launchers
 from tests.deploy.machine import DEPLOY, NO_DOWNLOADS, Launch, Machine, run, tool
@@ -109,7 +110,10 @@ def test_a_unit_a_container_and_a_pod_meet_through_the_headless_service_and_end_
 
     objects, kubelet = launchers.manifests(), jetson_root(tmp_path / "orin-1", digits)
     objects["ConfigMap"]["data"].update(OPTIONS, GOSSIPFL_DEVICE="cpu")
-    *first, pod = launchers.pod_launches(objects, *image, kubelet, {"gossipfl-key": {"key": key.read_text()}})
+    (kubelet / "etc/gossipfl").mkdir()
+    (kubelet / "etc/gossipfl/key").write_text(tls.invite(read_key(key), "orin-1").text)
+    (kubelet / "etc/gossipfl/key").chmod(0o600)
+    *first, pod = launchers.pod_launches(objects, *image, kubelet, {})
     for launch in first:
         engine.run(launch)
 

@@ -66,7 +66,7 @@ def test_gaps_that_keep_their_direction_are_skew_and_chance_is_not(steady, expec
     for step in range(600):
         momentum = 0.9 * momentum + 0.44 * rng.normal(size=3000)
         skew.note("b", Gap(1, 2, 10, steady * direction + momentum, np.zeros(0)), step)
-    assert skew.level([row("b")]) == expected and skew.closed == pytest.approx(0.25, abs=0.01)
+    assert skew.level([row("b")]) == expected
 
 
 def test_a_new_node_may_dial_and_answer_at_once():

@@ -36,11 +36,6 @@ def test_the_part_stays_well_below_one_in_a_large_fleet():
     assert 0.5 < part_carried(twin("a", 1), [twin("b", 1)] * 99) < 0.8
 
 
-def test_under_skew_at_most_half_is_carried_and_less_where_exchanges_close_little_of_the_gap():
-    limits = [trend.limit(skew, closed, Tuning()) for skew, closed in ((0, 0.1), (1, 1), (1, 0.2))]
-    assert limits == pytest.approx([0.7, 0.5, 0.1])
-
-
 def test_nothing_is_carried_after_training_or_before_speeds_are_known():
     assert part_carried(twin("a", 1, state=State.FINISHING), [twin("b", 1), twin("c", 1)]) == 0
     assert part_carried(twin("a", 0), [twin("b", 0)]) == 0

@@ -2,11 +2,14 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gossipfl.protocol import provenance
+from gossipfl.protocol.activity import Notice
 from gossipfl.protocol.coverage import Coverage
+from gossipfl.protocol.journal import Journal, Point
 from gossipfl.protocol.messages import (
     Adapts,
     Answer,
     Catalogue,
+    Command,
     Describe,
     Fetch,
     Grant,
@@ -20,6 +23,7 @@ from gossipfl.protocol.messages import (
     Sync,
     TaskInfo,
 )
+from gossipfl.protocol.orders import SignedOrder
 from gossipfl.protocol.progress import Ledger
 from gossipfl.protocol.provenance import Provenance
 from gossipfl.protocol.records import History, Lineage, Member, Result, State, Statement
@@ -145,6 +149,8 @@ def one_of_each(member):
         Scores(member, {"d1": SCORE}, VERSION),
         Catalogue((VERSION,), ("ab",), "ab", 3),
         Rollback("ab"),
+        Command(SignedOrder(b"order", b"signature")),
+        Journal("0a", 1, 2, 3, True, (Point(4, {"loss": 0.5}, 0.25, 100.0),), (Notice(8, "slow"),), 5.0, 6.0),
     ]
 
 

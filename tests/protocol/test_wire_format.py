@@ -92,7 +92,7 @@ def test_every_kind_is_recorded():
 
 def test_a_row_has_its_released_checksum():
     rows = [ROW, replace(ROW, board=Board(too_hot=True)), Member("b", "b")]
-    assert [checksum_of(row) for row in rows] == [3651373756, 568207609, 3734144246]
+    assert [checksum_of(row) for row in rows] == [3686114903, 1851991982, 823918630]
 
 
 def with_later_fields(value, tree):

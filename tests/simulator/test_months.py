@@ -25,7 +25,15 @@ def test_the_invariants_hold():
         outcome = play(draw(seed))
         assert not outcome.broken, f"Replay it with: python -m testbed.simulator months --seed {seed}"
         seen += outcome.events + outcome.checked
-    reached = ("models merged", "version held back", "version restored", "version removed", "model grown")
+    reached = (
+        "models merged",
+        "version held back",
+        "version restored",
+        "version removed",
+        "model grown",
+        "order during a partition",
+        "order obeyed",
+    )
     assert all(seen[name] for name in (*reached, "state folder copied", "a rollback or a fresh start stands"))
 
 

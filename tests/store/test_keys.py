@@ -116,6 +116,6 @@ def test_a_damaged_key_file_is_never_replaced(tmp_path):
 
 
 def test_a_file_past_the_limit_is_refused_rather_than_read_in_part(tmp_path):
-    (tmp_path / "key").write_text(TEXT + "\n" * 5000 + new_key().text)
-    with pytest.raises(UsageError, match="over 4,096 bytes"):
+    (tmp_path / "key").write_text(TEXT + "\n" * 9000 + new_key().text)
+    with pytest.raises(UsageError, match="over 8,192 bytes"):
         read_key(tmp_path / "key")

@@ -1,7 +1,7 @@
 """The loop that learns well: a budget, a rate that falls with the fleet's progress, and one end for all."""
 
 import math
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from gossipfl.errors import UsageError
 
@@ -16,7 +16,14 @@ def lr_factor(progress: float, steps: int, length: float = 1.0) -> float:
     return min((steps + 1) / _WARM_UP_STEPS, 1.0) * (1 + math.cos(math.pi * progress)) / 2 * math.sqrt(length)
 
 
-def until_done(node: Any, loader: Iterable[Any], optimizer: Any, count: Callable[[], int]) -> Iterator[Any]:
+def ordered_gain(lr: float, peaks: Sequence[float]) -> float:
+    """What takes the first group's peak to the `lr` of an order, which is 0 if there is none."""
+    return lr / peaks[0] if lr and peaks and peaks[0] else 1.0
+
+
+def until_done(
+    node: Any, loader: Iterable[Any], optimizer: Any, count: Callable[[], int], lr: Callable[[], float]
+) -> Iterator[Any]:
     """What `Node.batches` yields. `count` gives the samples that the node has counted so far."""
     optimizers = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer] if optimizer else []
     groups = [group for each in optimizers for group in each.param_groups]
@@ -25,7 +32,7 @@ def until_done(node: Any, loader: Iterable[Any], optimizer: Any, count: Callable
         while not node.done:
             began = steps
             for batch in loader:
-                factor, counted = lr_factor(node.progress, steps), count()
+                factor, counted = lr_factor(node.progress, steps) * ordered_gain(lr(), peaks), count()
                 for group, peak in zip(groups, peaks):
                     group["lr"] = peak * factor
                 yield batch

@@ -6,18 +6,21 @@ import asyncio
 import contextlib
 import math
 
+from msgspec.structs import replace
+
 from gossipfl.errors import PeerError
 from gossipfl.net.transport import Channel, Endpoint, RefusedError, Target, Transport, request
 from gossipfl.node.members.contacts import Contact, Contacts
 from gossipfl.node.members.dns import NamedPeers
 from gossipfl.node.members.fleet import Fleet
+from gossipfl.node.orders import Orders
 from gossipfl.node.runtime import Runtime
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol import links, messages
 from gossipfl.protocol.budget import Budget
 from gossipfl.protocol.digests import read_digests
 from gossipfl.protocol.members import MAX_SMALL_ROWS, SWAP_SECONDS, MemberTable
-from gossipfl.protocol.messages import Sighting, Sync
+from gossipfl.protocol.messages import MAX_MEMBERS, Sighting, Sync
 from gossipfl.protocol.progress import Ledger
 from gossipfl.protocol.records import Member, State
 
@@ -40,9 +43,12 @@ class Gossip:
         table: MemberTable,
         transport: Transport,
         options: NodeOptions,
+        orders: Orders,
     ) -> None:
         self._runtime, self._fleet, self._transport = runtime, fleet, transport
         self._table, self._options = table, options
+        self._orders, self._book = orders, orders.book
+        self._order_digests: dict[str, str] = {}  # by peer, as it last gave it
         self._budget: Budget | None = None
         self._named_peers = NamedPeers(runtime, transport, options.peer, self._follow_names)
         self._contacts = Contacts(self._is_ours)
@@ -100,7 +106,7 @@ class Gossip:
     async def answer(self, channel: Channel, sync: Sync) -> None:
         lacking = self._hear(sync)
         reply = self._our_table(lacking if sync.partial else None, with_digests=bool(sync.digests))
-        await channel.send(messages.pack(reply))
+        await channel.send(messages.pack(self._with_orders(reply, sync.order_digest)))
 
     def note_changes(self) -> None:
         """Logs who has come and gone, and wakes whatever waits for the fleet to change."""
@@ -116,7 +122,7 @@ class Gossip:
         for member in self._table.everyone() if gone else ():
             if member.id in gone and member.state is State.LEFT:
                 runtime.log.info("peer left", peer=member.node, peers=len(live))
-            elif member.id in gone and member.node not in names:
+            elif member.id in gone and member.node not in names and member.node not in self._book.revoked:
                 runtime.log.warning(
                     "peer lost", peer=member.node, detail="It stopped answering. Training goes on."
                 )
@@ -228,14 +234,24 @@ class Gossip:
         try:
             async with self._transport.open(target) as channel:
                 large = self._table.large
-                sync = await request(channel, self._our_table([] if large else None), Sync, timeout)
+                ours = self._with_orders(
+                    self._our_table([] if large else None), self._order_digests.get(target.id)
+                )
+                sync = await request(channel, ours, Sync, timeout)
                 if not sync.sightings:
                     raise PeerError("it sent an empty member table")
                 lacking = self._hear(sync)
                 if large and not sync.partial:  # a node that knows no digests has seen only our own row
-                    self._hear(await request(channel, self._our_table(None), Sync, timeout))
+                    self._hear(
+                        await request(
+                            channel,
+                            self._with_orders(self._our_table(None), sync.order_digest),
+                            Sync,
+                            timeout,
+                        )
+                    )
                 elif lacking:
-                    rows = self._our_table(lacking, with_digests=False)
+                    rows = self._with_orders(self._our_table(lacking, with_digests=False), sync.order_digest)
                     self._hear(await request(channel, rows, Sync, timeout))
         finally:
             self._swapping.discard(target)
@@ -255,12 +271,23 @@ class Gossip:
             ledger = Ledger()
         return Sync((ours, *rows), ledger, partial=True, digests=table.digests(now) if with_digests else b"")
 
+    def _with_orders(self, sync: Sync, their_digest: str | None) -> Sync:
+        book = self._book
+        return replace(
+            sync, order_digest=book.digest, orders=() if their_digest == book.digest else book.signed()
+        )
+
     def _hear(self, sync: Sync) -> list[Sighting]:
         """Returns the rows that the sender lacks, if it sent digests."""
         fleet, digests = self._fleet, read_digests(sync.digests) if sync.digests else None
-        if not sync.sightings:  # an observer
+        if not sync.sightings:
+            self._orders.hear(sync.orders, "An observer", from_member=False)
             return []
         table, now, sender = self._table, fleet.now(), sync.sightings[0].member
+        if len(self._order_digests) >= MAX_MEMBERS:
+            self._order_digests.clear()
+        self._order_digests[sender.id] = sync.order_digest
+        self._orders.hear(sync.orders, sender.node, from_member=True)
         news = [each.member for each in sync.sightings if table.merge(each.member, each.age, now)]
         if self._budget:
             self._budget.hear(fleet.me, news, sender, sync.ledger)

@@ -12,17 +12,22 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gossipfl.errors import GossipError, UsageError
+from gossipfl.net.orders import sign_order
+from gossipfl.net.signing import Signer
 from gossipfl.node.model.files import ModelFiles
 from gossipfl.node.model.resume import read_stored
 from gossipfl.node.reports.outcome import Outcome
 from gossipfl.observe.logs import Log
 from gossipfl.protocol import provenance
+from gossipfl.protocol.orders import Kind, Order
+from gossipfl.protocol.records import History
 from gossipfl.protocol.versions import Version
 from gossipfl.store.checkpoints import Checkpoint
 from gossipfl.store.files import write_atomically
 from gossipfl.store.folder import StateFolder
 from gossipfl.store.history import read_catalogue, read_version
 from gossipfl.store.model_file import ModelFile, parse_model
+from gossipfl.store.orders import StoredOrders, read_orders, write_orders
 from gossipfl.weights.layout import Layout
 
 _OLD_BEST = "best-before-rollback.pt"
@@ -36,7 +41,9 @@ class SetAside:
     best: Path | None  # a detector's best.pt, which cannot be rebuilt without Ultralytics
 
 
-def roll_back_in(folder: StateFolder, target: Version, log: Log) -> SetAside:
+def roll_back_in(
+    folder: StateFolder, target: Version, log: Log, signer: Signer | None = None, fleet: str = ""
+) -> SetAside:
     """Raises GossipError."""
     stored, data = read_stored(folder, log), read_version(folder.shown, target)
     if stored is None:
@@ -52,6 +59,7 @@ def roll_back_in(folder: StateFolder, target: Version, log: Log) -> SetAside:
     epochs = max((each.epochs for each in last.covered.values()), default=0)
     rolled_back = provenance.roll_back(last, target, epochs, secrets.token_hex(6))
     try:
+        _authorise(folder, rolled_back.history, signer, fleet)
         for version in catalogue.versions:  # an old folder has its only one in model.safetensors
             if version.sha256 == catalogue.current and not folder.versions.path(version.sha256):
                 folder.versions.add(version, read_version(folder.shown, version))
@@ -67,6 +75,20 @@ def roll_back_in(folder: StateFolder, target: Version, log: Log) -> SetAside:
             f"Mend that, and run `gossipfl rollback {target.number}`."
         ) from None
     return SetAside(unpublished, best)
+
+
+def _authorise(folder: StateFolder, history: History, signer: Signer | None, fleet: str) -> None:
+    """Peers take a rollback from a node with a device key only with the fleet key's order."""
+    try:
+        stored = read_orders(folder.orders)
+    except ValueError:
+        stored = StoredOrders()
+    if signer.device if signer else stored.device_key:
+        raise UsageError("`rollback` needs the fleet key, and this node has a device key.")
+    if signer and stored.device_key:
+        number = max((each.read().number for each in stored.orders), default=0) + 1
+        order = sign_order(signer, Order(number, Kind.ROLLBACK, fleet, histories=history.replaces))
+        write_orders(folder.orders, replace(stored, orders=(*stored.orders, order)))
 
 
 def _can_resume(layout: Layout, model: ModelFile) -> bool:

@@ -7,6 +7,7 @@ import hashlib
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Mapping
 
 from msgspec import structs
 
@@ -21,13 +22,22 @@ from gossipfl.store.checkpoints import Checkpoint, Totals
 from gossipfl.store.folder import SAMPLES, StateFolder
 from gossipfl.store.model_file import ModelFile
 from gossipfl.store.sample_ids import SampleIds
+from gossipfl.store.spill import spilled
 from gossipfl.weights import guards
 from gossipfl.weights.layout import MAX_VALUES, Layout, Role
 from gossipfl.weights.snapshot import OutlinedState, Snapshot, start_id
-from gossipfl.weights.tensor_bytes import under
+from gossipfl.weights.tensor_bytes import Array, under
 
 _SHARE_LESS = 'With share="trainable", frozen tensors are neither copied, sent nor saved.'
 _LARGE_BASE = 2**20  # values
+
+
+@dataclass(frozen=True)
+class FirstModel:
+    """The weights that the trainer came with, which a node that stays keeps on disk for `train --fresh`."""
+
+    lineage: Lineage
+    tensors: Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Opening:
     untrained_optimizer: OutlinedState
     sample_ids: SampleIds
     result_file: bytes = b""  # if the checkpoint is of a finished round
+    first_model: FirstModel | None = None
 
 
 def read_stored(folder: StateFolder, log: Log) -> Checkpoint | None:
@@ -56,10 +67,18 @@ def check_size(layout: Layout) -> None:
 
 
 def open_model(
-    enrolment: Enrolment, stored: Checkpoint | None, folder: StateFolder, log: Log, *, fresh: bool
+    enrolment: Enrolment,
+    stored: Checkpoint | None,
+    folder: StateFolder,
+    log: Log,
+    *,
+    fresh: bool,
+    stays: bool = False,
 ) -> Opening:
     """Runs in the trainer's thread, since resuming writes to the live model."""
     new = _as_given(enrolment, folder)
+    if stays:
+        new = _with_first_model(new, folder, log)
     for note in enrolment.adapter.notes:
         log.warning("model partly shared", detail=note)
     layout, given, frozen = new.checkpoint.layout, new.checkpoint.provenance, set(enrolment.adapter.frozen())
@@ -105,16 +124,28 @@ def reopen_model(enrolment: Enrolment, last: Opening, folder: StateFolder, log: 
     """For a trainer that enrols again. `last` holds the model as its last run left it."""
     new, stored = _as_given(enrolment, folder), last.checkpoint
     if enrolment.adapter is last.enrolment.adapter:
-        new = replace(new, untrained_optimizer=last.untrained_optimizer)
+        new = replace(new, untrained_optimizer=last.untrained_optimizer, first_model=last.first_model)
         stored = replace(
             stored, snapshot=replace(stored.snapshot, local=OutlinedState())
         )  # the live one stands
+    elif last.first_model:
+        new = _with_first_model(new, folder, log)
     try:
         return _resume(new, stored, folder, log, last.result_file)
     except ValueError:
         _keep(stored, last.result_file, folder, log)
     new.sample_ids.store(())
     return replace(new, checkpoint=replace(new.checkpoint, totals=stored.totals))
+
+
+def _with_first_model(new: Opening, folder: StateFolder, log: Log) -> Opening:
+    given = new.checkpoint
+    try:
+        tensors = spilled(given.snapshot.tensors, {}, folder.path)
+    except OSError as error:
+        log.info("first weights not kept", detail=f"{error.strerror}. `train --fresh` will need a peer's.")
+        return new
+    return replace(new, first_model=FirstModel(given.provenance.lineage, tensors))
 
 
 def _as_given(enrolment: Enrolment, folder: StateFolder) -> Opening:

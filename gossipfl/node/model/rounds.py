@@ -12,11 +12,14 @@ from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.model.ancestry import Ancestry
 from gossipfl.node.model.archive import Archive
 from gossipfl.node.model.files import ModelFiles
+from gossipfl.node.model.resume import FirstModel
 from gossipfl.node.model.state import ModelState
 from gossipfl.node.runtime import Runtime
 from gossipfl.protocol import provenance
 from gossipfl.protocol.budget import Budget
-from gossipfl.protocol.records import State
+from gossipfl.protocol.orders import Order
+from gossipfl.protocol.provenance import Provenance
+from gossipfl.protocol.records import History, Lineage, State
 from gossipfl.protocol.versions import Version
 
 KeepOurs = Callable[[str], Awaitable[int]]  # files our unpublished model as a version, given the reason
@@ -117,3 +120,17 @@ class Rounds:
             samples_left_out=max(last.work - safe, 0),
             detail=f"Version {target.number} is the current one again.",
         )
+
+    async def start_anew(self, order: Order, first: FirstModel, keep_ours: KeepOurs) -> None:
+        """For `train --fresh`. The versions so far stay, and the current one serves until the next."""
+        tensors = await self._runtime.offload(lambda: dict(first.tensors))
+        await keep_ours("the fleet was started anew")
+        ours = self._ancestry.history
+        if set(order.histories).isdisjoint(ours.ids):  # a peer was quicker, and we have its model
+            return
+        lineage = Lineage(first.lineage.start + order.tag, first.lineage.supplied)
+        depth = max(History(each).depth for each in order.histories)
+        history = History(f"{depth:04x}").successor(order.tag)
+        history = History(history.id).replacing(*order.histories, *ours.replaces)
+        self._model.replace(Provenance(lineage, history), tensors, b"", keep_optimizer=False)
+        self._runtime.log.info("started anew", order=order.number)

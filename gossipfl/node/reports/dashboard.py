@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-from typing import Awaitable, Callable, Iterator
+from typing import Awaitable, Callable, Iterator, Mapping
 
-from gossipfl.errors import GossipError
 from gossipfl.net.loop_thread import LoopThread
+from gossipfl.net.transport import Transport
 from gossipfl.node.members.fleet import Fleet
+from gossipfl.node.reports.journal import JournalKeeper
 from gossipfl.node.runtime import Runtime
+from gossipfl.observe.dashboard.history import NodeHistory
+from gossipfl.observe.dashboard.rows import Source
 from gossipfl.observe.dashboard.server import Dashboard
 from gossipfl.observe.logs import Log
 from gossipfl.observe.observed_node import DEAD, ObservedNode
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.protocol.records import State
 from gossipfl.remote.dashboard import dashboard_config
+from gossipfl.remote.follower import JournalFollower
 
 FleetModel = Callable[[], Awaitable[bytes]]
 
 
-class _NodeSource:
+class _NodeSource(Source):
     """Feeds the dashboard from the node's own member table."""
 
-    def __init__(self, fleet: Fleet, model: FleetModel) -> None:
+    def __init__(self, fleet: Fleet, model: FleetModel, follower: JournalFollower) -> None:
         self.own_id = fleet.me.id
         self._fleet, self._model = fleet, model
-        self._had_model = False
+        self._had_model, self._follower = False, follower
 
     def rows(self) -> list[ObservedNode]:
         me, dead = self._fleet.refresh(), {member.id for member in self._fleet.dead()}
@@ -41,36 +46,18 @@ class _NodeSource:
         self._had_model |= state is not State.STARTING
         return "leaving" if state is State.LEFT else "" if self._had_model else "no model yet"
 
-    def problems(self) -> list[str]:
-        return []  # a node's own are among its notices
+    def histories(self) -> Mapping[str, NodeHistory]:
+        return self._follower.histories
 
     async def model(self) -> bytes:
         return await self._model()
-
-
-class _NoSource:
-    """For a node that has not joined its fleet."""
-
-    own_id = ""
-
-    def rows(self) -> list[ObservedNode]:
-        return []
-
-    def not_ready_reason(self) -> str:
-        return "no model yet"
-
-    def problems(self) -> list[str]:
-        return []
-
-    async def model(self) -> bytes:
-        raise GossipError("This node has no model yet.")
 
 
 @contextlib.contextmanager
 def serving_probes(options: NodeOptions, log: Log) -> Iterator[None]:
     """A node that watches may wait for days for its first data, and is healthy meanwhile."""
     dashboard = Dashboard(
-        dashboard_config(options), _NoSource(), lambda error: log.error("internal error", exc_info=error)
+        dashboard_config(options), Source(), lambda error: log.error("internal error", exc_info=error)
     )
     with contextlib.closing(LoopThread(log)) as thread:
         thread.start(dashboard.start()).result()
@@ -81,12 +68,28 @@ def serving_probes(options: NodeOptions, log: Log) -> Iterator[None]:
 
 
 async def open_dashboard(
-    options: NodeOptions, runtime: Runtime, fleet: Fleet, model: FleetModel
+    options: NodeOptions,
+    runtime: Runtime,
+    fleet: Fleet,
+    model: FleetModel,
+    transport: Transport,
+    journal: JournalKeeper,
 ) -> Dashboard:
     """The caller closes it."""
-    dashboard = Dashboard(dashboard_config(options), _NodeSource(fleet, model), runtime.report_fault)
+    follower = JournalFollower(transport)
+    source = _NodeSource(fleet, model, follower)
+    dashboard = Dashboard(dashboard_config(options), source, runtime.report_fault)
+
+    async def follow() -> None:
+        try:
+            await follower.follow(source.rows(), journal.answer)
+            await dashboard.refresh()
+        except asyncio.CancelledError:
+            await follower.close()
+            raise
+
     await dashboard.start()
     token = {"token_file": str(dashboard.token_file)} if dashboard.token else {}
     runtime.log.info("dashboard up", url=dashboard.url, **token)
-    runtime.repeat(dashboard.refresh)
+    runtime.repeat(follow)
     return dashboard

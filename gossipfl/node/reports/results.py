@@ -139,5 +139,6 @@ class Results:
             "left early" if outcome.left_early else "finished",
             model=self._saver.model_path,
             version=outcome.current.number,
+            sha256=outcome.model_sha256[:12],
             agreed_with=len(outcome.agreed_with),
         )

@@ -30,7 +30,7 @@ def read_token(path: Path) -> str:
             f"{path} must hold one token of {MIN_TOKEN_CHARS} to {MAX_TOKEN_CHARS} ASCII characters, with no "
             "spaces. `openssl rand -hex 16` makes one."
         )
-    if token.lower().startswith("gfl1-"):
+    if token.lower().startswith(("gfl1-", "gfld1-")):
         raise UsageError(
             f"{path} holds a fleet key. A token travels unencrypted, so it must be another secret."
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Iterator
+from typing import Iterator, Mapping
 
 from gossipfl.observe.dashboard.rows import distances
 from gossipfl.observe.logs import printable
@@ -36,13 +36,24 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
-def alerts(rows: dict[str, ObservedNode]) -> list[Alert]:
-    """The most serious alert of each node, with halted nodes first."""
+def alerts(rows: dict[str, ObservedNode], mismatches: Mapping[str, str]) -> list[Alert]:
+    """The most serious alert of each node, with halted nodes first. `mismatches` are by process."""
+    failed = [
+        Alert(name, "has failed", printable(row.member.failure))
+        for name, row in rows.items()
+        if row.member.failure
+    ]
     live = {name: row for name, row in rows.items() if row.live}
     if not live:
         rows = {name: row for name, row in rows.items() if not row.ending}
     found: dict[str, Alert] = {}
-    for alert in (*_dead(rows), *_excluded(live), *_self_reported(live), *_outliers(live)):
+    for alert in (
+        *failed,
+        *_dead(rows),
+        *_excluded(live, mismatches),
+        *_self_reported(live),
+        *_outliers(live),
+    ):
         found.setdefault(alert.node, alert)
     return sorted(found.values(), key=lambda alert: (not alert.halted, alert.node))
 
@@ -55,7 +66,7 @@ def _dead(rows: dict[str, ObservedNode]) -> Iterator[Alert]:
             yield Alert(name, "has stopped answering", detail, halted=True)
 
 
-def _excluded(live: dict[str, ObservedNode]) -> Iterator[Alert]:
+def _excluded(live: dict[str, ObservedNode], mismatches: Mapping[str, str]) -> Iterator[Alert]:
     layouts = Counter(row.member.layout for row in live.values() if row.member.layout)
     (usual, most), *others = layouts.most_common(2) or [("", 0)]
     undecided = bool(others) and others[0][1] == most
@@ -65,7 +76,7 @@ def _excluded(live: dict[str, ObservedNode]) -> Iterator[Alert]:
             excluded_by[excluded].append(name)
     for name, row in live.items():
         if row.member.layout and (undecided or row.member.layout != usual):
-            detail = _notice(row, "layouts differ") or "Use the same model and classes on every node."
+            detail = mismatches.get(row.member.id) or "Use the same model and classes on every node."
             yield Alert(name, "has another model or class list", detail, halted=not undecided)
         if row.member.id in excluded_by:
             by = ", ".join(sorted(excluded_by[row.member.id])[:3])
@@ -81,6 +92,8 @@ def _self_reported(live: dict[str, ObservedNode]) -> Iterator[Alert]:
         if row.training and activity.idle > max(_STALL_SECONDS, 10 * member.step_seconds):
             detail = f"No step for {_duration(activity.idle)}. It is validating, or its data loader is stuck."
             yield Alert(name, "is not stepping", detail, halted=True)
+        if row.training and activity.loss_invalid:
+            yield Alert(name, "has a loss of NaN", "Check its data, or lower the learning rate.", halted=True)
         rollback = _notice(row, "rolled back", _ROLLBACK_SECONDS)
         if rollback or member.diverged:
             yield Alert(name, "has diverged", rollback or "It is taking a peer's model.")
@@ -111,7 +124,7 @@ def _far_above(values: dict[str, float], least: float) -> list[tuple[str, float,
     return [(name, value, usual) for name, value in values.items() if value > limit]
 
 
-def _notice(row: ObservedNode, event: str, seconds: float = float("inf")) -> str:
+def _notice(row: ObservedNode, event: str, seconds: float) -> str:
     activity = row.member.activity or Activity()
     recent = [each for each in activity.notices if activity.seconds - each.at <= seconds]
     return next((printable(each.detail) for each in reversed(recent) if each.event == event), "")

@@ -1,59 +1,90 @@
-"""The charts' data since the dashboard started."""
+"""The charts' data: each node's journal, laid on one time axis."""
 
 from __future__ import annotations
 
 import statistics
-from typing import Dict, List, Optional
+from collections import Counter
+from typing import Dict, List, Mapping, Optional
 
-MAX_POINTS = 240
-MAX_NODES = 64  # with a curve of their own; the median is of all
+from msgspec.structs import replace
+
+from gossipfl.observe.logs import printable
+from gossipfl.protocol.activity import Notice
+from gossipfl.protocol.journal import MAX_EVENTS, MAX_POINTS, Journal, Point
+
+MAX_NODES = 64  # with a curve of their own
+MAX_OTHER_CHARTS = 8
+OTHER = "metric:"  # leads the key of a chart that is none of the usual four
 
 Curve = List[Optional[float]]
-Figures = Dict[str, Dict[str, float]]  # for each chart, each node's present value
+Curves = Dict[str, Curve]  # by chart
 
 
-class History:
-    """Time series of bounded size: when they are full, every other point is dropped."""
+class NodeHistory:
+    """A copy of one process's journal. The times at which its clocks began are on ours."""
 
-    def __init__(self) -> None:
-        self.version = 0
-        self.times: list[float] = []
-        self.medians: dict[str, Curve] = {}
-        self.nodes: dict[str, dict[str, Curve]] = {}  # for each node, its curve in each chart
-        self._interval = 0.5
+    def __init__(self, points: list[Point] | None = None, began: float = 0.0) -> None:
+        self.points, self.began = points or [], began
+        self.events: list[Notice] = []
+        self.started = 0.0
+        self.marks = Journal()
 
-    def update(self, now: float, figures: Figures, *, at_once: bool = False) -> None:
-        due = at_once or not self.times or now - self.times[-1] >= self._interval
-        if not (due and any(figures.values())):
-            return
-        if len(self.times) >= MAX_POINTS:
-            self._downsample()
-        self._track([name for values in figures.values() for name in values])
-        for chart, values in figures.items():
-            self._append(self.medians, chart, statistics.median(values.values()) if values else None)
-            for name, curves in self.nodes.items():
-                self._append(curves, chart, values.get(name))
-        self.times.append(now)
-        self.version += 1
+    def take(self, answer: Journal, now: float) -> None:
+        """The earliest time is the best, as every answer comes late."""
+        if answer.edition != self.marks.edition:
+            self.points = []
+        steady = self.points and abs(now - answer.seconds - self.began) < 2
+        self.began = min(self.began, now - answer.seconds) if steady else now - answer.seconds
+        self.started = now - answer.uptime
+        self.points = [*self.points, *answer.points][-MAX_POINTS:]
+        self.events = [*self.events, *answer.events][-MAX_EVENTS:]
+        self.marks = replace(answer, points=(), events=(), left=False)
 
-    def _track(self, present: list[str]) -> None:
-        """A node that is gone keeps its curves until the room is needed."""
-        gone = sorted(self.nodes.keys() - set(present))
-        for name in present:
-            if name not in self.nodes and len(self.nodes) >= MAX_NODES and gone:
-                del self.nodes[gone.pop()]
-            if len(self.nodes) < MAX_NODES:
-                self.nodes.setdefault(name, {})
 
-    def _append(self, curves: dict[str, Curve], chart: str, value: float | None) -> None:
-        if value is not None and chart not in curves:
-            curves[chart] = [None] * len(self.times)
-        if chart in curves:
-            curves[chart].append(None if value is None else float(f"{value:.4g}"))
+class Charts:
+    """The curves of some nodes, and their medians. `score` names the metric of the chart "score"."""
 
-    def _downsample(self) -> None:
-        del self.times[1::2]
-        for curves in (self.medians, *self.nodes.values()):
-            for curve in curves.values():
-                del curve[1::2]
-        self._interval = (self.times[-1] - self.times[0]) / len(self.times)
+    def __init__(self, histories: Mapping[str, NodeHistory], score: str) -> None:
+        drawn = {name: each for name, each in sorted(histories.items()) if each.points}
+        began = min((each.began + each.points[0].second for each in drawn.values()), default=0.0)
+        shifts = {name: round(each.began - began) for name, each in drawn.items()}
+        span = max(
+            (shifts[name] + point.second for name, each in drawn.items() for point in each.points), default=-1
+        )
+        self._step = 2 ** (max(span, 0) // MAX_POINTS).bit_length()
+        self.times = [
+            began + min(second, span) for second in range(0, span + self._step, self._step) if drawn
+        ]
+        recorded = Counter(name for each in drawn.values() for name in each.points[-1].metrics)
+        self._keys = {"loss": "loss", score: "score"}
+        others = sorted(recorded.keys() - self._keys.keys(), key=lambda name: (-recorded[name], name))
+        self._keys.update({name: OTHER + printable(name) for name in others[:MAX_OTHER_CHARTS]})
+        self.nodes = {name: self._curves(each.points, shifts[name]) for name, each in drawn.items()}
+        self.medians = {
+            chart: [
+                _median(values)
+                for values in zip(*(each[chart] for each in self.nodes.values() if chart in each))
+            ]
+            for chart in sorted({chart for each in self.nodes.values() for chart in each})
+        }
+
+    def _curves(self, points: list[Point], shift: int) -> Curves:
+        """A value stands until the next point."""
+        curves: Curves = {}
+        slots = [max(-(-(shift + point.second) // self._step), 0) for point in points]
+        for point, slot, following in zip(points, slots, [*slots[1:], 0]):
+            values = {self._keys[name]: value for name, value in point.metrics.items() if name in self._keys}
+            values.update(
+                {name: getattr(point, name) for name in ("distance", "traffic") if getattr(point, name) >= 0}
+            )
+            end = max(following, slot + 1)
+            for chart, value in values.items():
+                if chart not in curves:
+                    curves[chart] = [None] * len(self.times)
+                curves[chart][slot:end] = [float(f"{value:.4g}")] * (end - slot)
+        return curves
+
+
+def _median(values: tuple[float | None, ...]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(f"{statistics.median(known):.4g}") if known else None

@@ -8,7 +8,7 @@ from typing import Any, Iterator
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gossipfl.observe.dashboard.rows import Source, by_name, distances, progress
+from gossipfl.observe.dashboard.rows import Source, by_name, distances, progress, usual_layout
 from gossipfl.observe.logs import printable
 from gossipfl.observe.observed_node import DEAD, ObservedNode
 from gossipfl.protocol.records import State
@@ -19,7 +19,8 @@ _STATES = (*(state.value for state in State), DEAD)
 _METRICS = (
     ("progress_ratio", "member", "progress", "The share of this round's budget that is spent."),
     ("samples", "member", "samples", "Training samples that the node holds."),
-    ("samples_per_second", "member", "speed", "The node's training speed."),
+    ("samples_per_second", "row", "speed", "The node's training speed."),
+    ("paused", "member", "pause_ordered", "1 while `gossipfl pause` is in force for it."),
     ("samples_trained_total", "activity", "samples", "Samples that this process has trained on."),
     ("exchanges_total", "activity", "exchanges", "Exchanges that this process has completed."),
     ("sent_bytes_total", "activity", "bytes_sent", "Bytes that this process has sent to peers."),
@@ -52,7 +53,7 @@ class Exporter:
         reported = {name: row for name, row in rows.items() if own_id in ("", row.member.id)}
         live = {name: row for name, row in reported.items() if row.live}
 
-        counts, spent = Counter(row.state for row in rows.values()), progress(rows.values())
+        counts, spent = Counter(row.state for row in rows.values()), progress(usual_layout(rows).values())
         by_state = {(state,): counts[state] for state in _STATES}
         yield self._family("fleet_nodes", "The nodes in each state.", ["state"], by_state)
         yield self._family("fleet_progress_ratio", "The share of the budget that is spent.", [], {(): spent})
@@ -80,4 +81,4 @@ class Exporter:
 
 
 def _read(row: ObservedNode, part: str, field: str) -> Any:
-    return getattr(row.member if part == "member" else getattr(row.member, part), field, None)
+    return getattr({"row": row, "member": row.member}.get(part) or getattr(row.member, part), field, None)

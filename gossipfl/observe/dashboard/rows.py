@@ -6,32 +6,52 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import replace
-from typing import Iterable, Protocol, Sequence
+from typing import Iterable, Mapping, Sequence
 
+from gossipfl.errors import GossipError
+from gossipfl.observe.dashboard.history import NodeHistory
 from gossipfl.observe.logs import printable
 from gossipfl.observe.observed_node import DEAD, ObservedNode
 from gossipfl.protocol.activity import MILLION, SHORT_ID, Activity
 from gossipfl.protocol.handshake import leader
+from gossipfl.protocol.messages import Catalogue
 from gossipfl.protocol.records import Lineage, State
+from gossipfl.protocol.versions import Version
 
 _HEARD_SECONDS = 2.0  # a live row is often this old
 
 
-class Source(Protocol):
+class Source:
     """Where the dashboard gets its rows: a node, or an observer."""
 
-    own_id: str  # empty for an observer
+    own_id = ""  # empty for an observer
 
-    def rows(self) -> Sequence[ObservedNode]: ...
+    def rows(self) -> Sequence[ObservedNode]:
+        return []
+
+    def histories(self) -> Mapping[str, NodeHistory]:
+        """By process, for those that have given their journal."""
+        return {}
+
+    def catalogue(self) -> Catalogue | None:
+        """The fleet's versions. None leaves that to the local state folder."""
+        return None
 
     def not_ready_reason(self) -> str:
         """Why /readyz fails, in words that reveal nothing. Empty if it does not."""
+        return "no model yet"
 
     def problems(self) -> Sequence[str]:
         """Why nodes that were found could not be asked."""
+        return []
 
     async def model(self) -> bytes:
         """The current model's file. Raises GossipError if there is none to be had."""
+        raise GossipError("This node has no model yet.")
+
+    async def version(self, version: Version) -> bytes:
+        """The file of one in `catalogue`. Raises GossipError."""
+        raise GossipError(f"Version {version.number} is not stored within reach.")
 
 
 def by_name(rows: Iterable[ObservedNode]) -> dict[str, ObservedNode]:
@@ -84,6 +104,16 @@ def distances(rows: dict[str, ObservedNode]) -> dict[str, float]:
             for name in pair:
                 measured[name].append(distance)
     return {name: statistics.median_low(values) for name, values in measured.items()}
+
+
+def usual_layout(rows: dict[str, ObservedNode]) -> dict[str, ObservedNode]:
+    """Without the nodes whose model or classes are not those of most: they do not speak for the fleet."""
+    present = (row.member for row in rows.values() if row.live or (row.member.result and row.state != DEAD))
+    counts = Counter(member.layout for member in present if member.layout)
+    most = max(counts.values(), default=0)
+    return {
+        name: row for name, row in rows.items() if counts[row.member.layout] == most or not row.member.layout
+    }
 
 
 def leading_round(rows: Iterable[ObservedNode]) -> Lineage | None:

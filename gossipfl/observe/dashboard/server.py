@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import re
 import time
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import Callable
+from typing import Awaitable, Callable
 
 from aiohttp import web
 
 from gossipfl.errors import GossipError
 from gossipfl.observe.dashboard import access, prometheus
 from gossipfl.observe.dashboard.listener import Listener
-from gossipfl.observe.dashboard.rows import Source
+from gossipfl.observe.dashboard.rows import Source, by_name, usual_layout
+from gossipfl.observe.dashboard.stored import StoredRun
 from gossipfl.observe.dashboard.view import View
 from gossipfl.observe.logs import printable
+from gossipfl.protocol.messages import Catalogue
+from gossipfl.store.history import read_version
 
 _REFRESH_SECONDS = 1.0
 _REFRESH_SECONDS_PER_ROW = 0.01  # so that refreshing takes a fixed share of time in a large fleet
+_PAGE_SECONDS = 2.0  # it asks every second
+_VERSION_PATH = re.compile(r"/versions/([0-9a-f]{64})\.safetensors")
 _CHUNK_BYTES = 2**20
 _STALL_SECONDS = 60.0  # a download holds a copy of the model
 _PAGE = Path(__file__).with_name("page")
@@ -42,7 +50,7 @@ class DashboardConfig:
     host: str
     port: int | None
     token_file: Path | None
-    folder: Path  # where a token is made, if one is needed and no file is named
+    folder: Path  # the local state folder; a token is made there, if one is needed and no file is named
     address: str = "127.0.0.1"  # the one to show, if it listens on all
 
 
@@ -65,6 +73,8 @@ class Dashboard:
         }
         self._files["/"] = self._files.pop("/index.html")
         self._downloading = False
+        self._stored = StoredRun(settings.folder)
+        self._asked_at = -math.inf
 
     async def start(self) -> None:
         """Raises UsageError, and then needs no `close`."""
@@ -84,9 +94,43 @@ class Dashboard:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.port}/"
 
     async def refresh(self) -> None:
-        rows = self._source.rows()
-        self._view.update(time.monotonic(), rows, self._source.problems())
-        await asyncio.sleep(max(_REFRESH_SECONDS, len(rows) * _REFRESH_SECONDS_PER_ROW))
+        await self._update()
+        await asyncio.sleep(max(_REFRESH_SECONDS, len(self._source.rows()) * _REFRESH_SECONDS_PER_ROW))
+
+    async def show_the_end(self) -> None:
+        """For a node that is about to exit: a page that is open gets the time to ask once more."""
+        await self._update()
+        if time.monotonic() - self._asked_at < _PAGE_SECONDS:
+            await asyncio.sleep(_PAGE_SECONDS)
+
+    async def _update(self) -> None:
+        source = self._source
+        await asyncio.get_running_loop().run_in_executor(None, self._stored.refresh)
+        self._view.update(time.monotonic(), source.rows(), source.problems(), source.histories())
+        self._view.show_versions(self._catalogue(), self._stored)
+
+    def _catalogue(self) -> Catalogue:
+        """An observer's folder may hold another run than the fleet's."""
+        local = self._source.own_id or not self._source.rows()
+        return self._source.catalogue() or (self._stored.catalogue if local else Catalogue())
+
+    async def _version(self, sha256: str) -> bytes:
+        version = next((each for each in self._catalogue().versions if each.sha256 == sha256), None)
+        if version is None:
+            raise web.HTTPNotFound(text="There is no such version.\n")
+        if sha256 in self._stored.catalogue.stored:
+            return await asyncio.get_running_loop().run_in_executor(
+                None, read_version, self._settings.folder, version
+            )
+        return await self._source.version(version)
+
+    async def _model(self) -> bytes:
+        current = self._catalogue().current
+        if current and not any(
+            row.live and row.member.layout for row in usual_layout(by_name(self._source.rows())).values()
+        ):
+            return await self._version(current)
+        return await self._source.model()
 
     async def close(self) -> None:
         await self._listener.close()
@@ -115,21 +159,28 @@ class Dashboard:
             return _response(file.read_bytes(), f"{_CONTENT_TYPES[file.suffix]}; charset=utf-8")
         access.check(request, self.token)
         if request.path == "/api/fleet":
+            self._asked_at = time.monotonic()
             return _response(self._view.overview(time.monotonic()), "application/json")
         if request.path == "/api/curves":
             return _response(self._view.curves(time.monotonic()), "application/json")
         if request.path == "/model.safetensors" and request.method == "GET":
-            return await self._download(request)
+            return await self._download(request, self._model)
+        if (named := _VERSION_PATH.fullmatch(request.path)) and request.method == "GET":
+            return await self._download(request, partial(self._version, named[1]))
+        if request.path == "/api/versions":
+            return _response(self._view.versions(), "application/json")
         if request.path == "/metrics":
             return _response(self._exporter.text(), prometheus.CONTENT_TYPE)
         raise web.HTTPNotFound
 
-    async def _download(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _download(
+        self, request: web.BaseRequest, fetch: Callable[[], Awaitable[bytes]]
+    ) -> web.StreamResponse:
         if self._downloading:
             raise web.HTTPServiceUnavailable(text="Another download is under way. Try again after it.\n")
         self._downloading = True
         try:
-            return await _send_model(request, await self._source.model())
+            return await _send_model(request, await fetch())
         except GossipError as error:
             raise web.HTTPServiceUnavailable(text=f"{printable(str(error))}\n") from None
         finally:

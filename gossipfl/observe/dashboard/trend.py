@@ -43,6 +43,10 @@ class Trend:
             self._raw.append(loss)
             self._losses.append(statistics.median_low(self._raw))
 
+    def note_first_loss(self, loss: float) -> None:
+        """From before the dashboard was opened."""
+        self.first_loss = loss if self.first_loss is None else max(loss, self.first_loss)
+
     @property
     def loss(self) -> float | None:
         return self._losses[-1] if self._losses else None

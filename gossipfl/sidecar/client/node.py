@@ -197,7 +197,13 @@ class Node:
         With `schedule`, the optimizer's rate warms up and then falls with the fleet's progress.
         """
         self._with_budget("batches()")
-        return until_done(self, loader, self._optimizer if schedule else None, lambda: self._samples)
+        return until_done(
+            self,
+            loader,
+            self._optimizer if schedule else None,
+            lambda: self._samples,
+            lambda: self._status().get("lr", 0.0),
+        )
 
     def record(self, **figures: Any) -> None:
         """Shows figures of any name, such as `loss`, to the fleet, and in metrics.csv. It suits every step.

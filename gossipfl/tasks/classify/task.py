@@ -218,9 +218,9 @@ class BuiltinTask:
         return task
 
     def _new_model(self, layout: TaskLayout, scaling: Scaling | None) -> torch.nn.Module:
-        """Pretrained weights are fetched only for a first start. Without them, a peer's are awaited."""
+        """Pretrained weights are fetched for a first start, and by a node that may be told to start anew."""
         session, recipe = self._session, layout.recipe
-        resumed = self._task or (session.stored and not session.options.fresh)
+        resumed = not session.stays and (self._task or (session.stored and not session.options.fresh))
         torch.manual_seed(self._options.seed)
         if recipe.model == self._model_name and recipe.model.startswith(TIMM) and not resumed:
             try:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass
+from typing import Any
 
 _EVENTS = (
     *["add data"] * 4,
     *["replace data", "bad labels", "off", "partition", "rollback"] * 2,
     *("new class", "kill", "power cut", "clone", "wipe", "old trial", "fresh"),
 )
+_ORDERS = ("pause", "pause one", "resume", "train", "train", "train fresh")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Calendar:
     delay: float
     loss: float
     large_fleet: bool
+    device_keys: bool = False
+    orders: tuple[tuple[Event, ...], ...] = ()  # by day; each is given to one host, whichever side it is on
 
 
 def draw(seed: int) -> Calendar:
@@ -72,4 +76,21 @@ def draw(seed: int) -> Calendar:
         delay=rng.choice((0.01, 0.03, 0.1)),
         loss=rng.choice((0, 0, 0.02, 0.1)),
         large_fleet=rng.random() < 0.1,
+        **_draw_orders(seed, hosts, days),
     )
+
+
+def _draw_orders(seed: int, hosts: tuple[str, ...], days: list[Day]) -> dict[str, Any]:
+    """One calendar in four has orders, and on every day with a partition."""
+    rng = random.Random(f"orders {seed}")
+    if seed % 4 != 1:
+        return {}
+
+    def orders(day: Day) -> tuple[Event, ...]:
+        count = rng.choice((0, 1, 2)) + any(event.kind == "partition" for event in day.events)
+        return tuple(
+            Event(rng.choice(_ORDERS), tuple(rng.sample(hosts, 2)), 1, rng.random()) for _ in range(count)
+        )
+
+    fresh = any(event.kind == "fresh" for day in days for event in day.events)  # that needs the fleet key
+    return {"orders": tuple(map(orders, days)), "device_keys": not fresh and rng.random() < 0.7}

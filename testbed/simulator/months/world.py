@@ -23,6 +23,7 @@ from gossipfl.store.versions import VersionStore
 from testbed.simulator.months.calendar import Calendar, Event
 from testbed.simulator.months.invariants import Invariants, TooManyStepsError
 from testbed.simulator.months.learner import Data, Learner, steps_in
+from testbed.simulator.months.operator import Operator
 from testbed.simulator.network import Network
 from testbed.simulator.process import Process
 from testbed.simulator.world import Outcome, scratch
@@ -80,6 +81,7 @@ class _World:
         self._due: dict[int, list[Callable[[], object]]] = defaultdict(list)  # by day, what ends an event
         self._closing: list[asyncio.Future[None]] = []
         self._today, self._last_day = 0, False
+        self._operator = Operator(invariants)
 
     async def run(self) -> None:
         calendar, loop = self._calendar, self._loop
@@ -92,16 +94,24 @@ class _World:
             for event in day.events:
                 await self._befall(event)
             self._start_all()
+            for event in calendar.orders[self._today] if calendar.orders else ():
+                await asyncio.sleep(3 * event.choice)
+                await self._order(event)
             await (self._settle(DAY_SECONDS) if day.seconds is None else asyncio.sleep(day.seconds))
         self._note("all", "last day", {})
         self._last_day = True
         for end in itertools.chain.from_iterable(self._due.values()):
             end()
+        if calendar.orders:
+            self._start_all()
+            await asyncio.sleep(1)
+            await self._order(Event("resume", calendar.hosts, 0, 0))
         settled = await self._settle(SETTLING_SECONDS)
         states = {host: each.process.me.state.value for host, each in self._on.items()}
         self._invariants.require("the fleet comes to rest", settled or self._invariants.broken, f"{states}")
         if settled:
             self._invariants.ended(list(self._on.values()))
+            self._operator.ended([each.process for each in self._on.values()])
             self.result = self._on["n0"].process.me.result.sha256[:16]
         for learner in self._on.values():
             self._end(learner)
@@ -127,6 +137,7 @@ class _World:
             resting = all(each.me.state is State.FINISHED and each in self._staying for each in running)
             met = all(len(each.fleet.roster().peers) == len(running) - 1 for each in running)
             agreed = len({(each.me.lineage, each.me.result) for each in running}) <= 1
+            agreed = agreed and len({each.me.last_order for each in running}) <= 1
             calm = calm + 1 if resting and ((met and agreed) or not self._last_day) else 0
         return self._loop.time() < deadline and not self._invariants.broken
 
@@ -160,6 +171,7 @@ class _World:
             self._logged,
             exchange_seconds=0.02,
             job_seconds=0.2,
+            device_key=calendar.device_keys,
         )
         stored = None if fresh else read_stored(process.folder, process.runtime.log)
         learner = self._on[host] = Learner(
@@ -235,6 +247,7 @@ class _World:
                 ends.append(lambda: self._off.subtract([host]))
             elif kind == "wipe":
                 invariants.wiped(self._folder / host, [each for at, each in self._on.items() if at != host])
+                self._operator.wiped(host)
                 shutil.rmtree(self._folder / host, ignore_errors=True)
             elif kind == "fresh" and not self._off[host]:
                 await self._start_fresh(host)
@@ -261,9 +274,16 @@ class _World:
         stored = [each.sha256 for each in store.versions() if store.path(each.sha256)]
         target, current = stored[int(choice * len(stored))], process.folder.model.read_bytes()
         rejected = steps_in(parse_model(current).tensors) - steps_in(parse_model(store.read(target)).tensors)
-        order = process.context.copy().run(asyncio.ensure_future, process.host.run.roll_back_to(target))
+        order = process.context.copy().run(asyncio.ensure_future, self._operator.roll_back(process, target))
         if not await order:
             self._invariants.ordered(rejected, self._data.values())
+
+    async def _order(self, event: Event) -> None:
+        if learner := self._running(event.hosts[0]):
+            self._note(event.hosts[0], f"order {event.kind}", {"cuts": self._network.cuts})
+            self.events["order during a partition"] += bool(self._network.cuts)
+            giving = self._operator.give(learner.process, event.kind, event.hosts[1])
+            await learner.process.context.copy().run(asyncio.ensure_future, giving)
 
     async def _start_fresh(self, host: str) -> None:
         """It must replace what the running nodes that it can reach have published."""
@@ -283,6 +303,7 @@ class _World:
         if event in ("staying", "phase changed"):
             (self._staying.add if event == "staying" else self._staying.discard)(process)
         self._invariants.logged(process, level, event, fields)
+        self._operator.logged(process, event, fields)
 
     def _note(self, host: str, event: str, fields: dict[str, Any]) -> None:
         self.events[event] += 1

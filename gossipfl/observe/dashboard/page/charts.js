@@ -1,9 +1,10 @@
-// Four charts with a line for each node. The node table is their legend.
+// A chart for each metric, with a line for each node. The node table is their legend.
 
 import { crowded, themed } from "./colours.js";
 import { byId, html, show } from "./dom.js";
 import { figure, percent, rate, scoreFormat, scoreTitle } from "./words.js";
 
+const OTHER = "metric:";
 const HEIGHT = 170;
 const UNREPORTED = "No node has reported this yet. A loop that uses join() does so with node.record().";
 
@@ -15,7 +16,8 @@ class Chart {
     this.holder = html("div", { class: "plot" });
     this.empty = html("p", { class: "empty" }, whenEmpty);
     const parts = [this.heading, this.reading, this.holder, this.empty];
-    byId("charts").append(html("section", { class: "card chart", id: `chart-${key}` }, ...parts));
+    this.card = html("section", { class: "card chart", id: `chart-${key}` }, ...parts);
+    byId("charts").append(this.card);
     new ResizeObserver(() => this.plot?.setSize(this.size())).observe(this.holder);
   }
 
@@ -97,9 +99,21 @@ const score = new Chart("score", UNREPORTED);
 const distance = new Chart("distance", "No two nodes have exchanged yet.");
 const traffic = new Chart("traffic", "Nothing has been measured yet.");
 
+const others = new Map();
+
 export function drawCharts(curves, nodes, scoreName, picked) {
-  loss.draw("Loss", figure, curves, nodes, picked);
+  loss.draw(scoreTitle("loss"), figure, curves, nodes, picked);
   score.draw(scoreTitle(scoreName), scoreFormat(scoreName), curves, nodes, picked);
   distance.draw("How far apart the models are", percent, curves, nodes, picked);
   traffic.draw("Traffic sent", rate, curves, nodes, picked);
+  for (const key of Object.keys(curves.medians)) {
+    if (key.startsWith(OTHER) && !others.has(key)) {
+      others.set(key, new Chart(key, ""));
+      distance.card.before(others.get(key).card);
+    }
+  }
+  for (const [key, chart] of others) {
+    chart.card.hidden = !(key in curves.medians);
+    chart.draw(scoreTitle(key.slice(OTHER.length)), figure, curves, nodes, picked);
+  }
 }

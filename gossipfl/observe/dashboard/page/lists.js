@@ -11,7 +11,7 @@ export function drawTable(everyone, scoreName, picked, expanded) {
   const sorted = [...everyone].sort((a, b) => rank(a) - rank(b));
   const nodes = sorted.filter((node, index) => expanded || index < FIRST_ROWS || node.name === picked);
   const columns = [
-    ["Loss", (node) => figure(node.loss)],
+    [scoreTitle("loss"), (node) => figure(node.loss)],
     [scoreTitle(scoreName), (node) => scoreFormat(scoreName)(node.score)],
     ["Samples/s", (node) => count(node.speed)],
     ["Apart", (node) => percent(node.distance)],

@@ -6,6 +6,7 @@ import { byId, show } from "./dom.js";
 import { drawGraph } from "./graph.js";
 import { drawEvents, drawTable } from "./lists.js";
 import { drawSummary } from "./summary.js";
+import { drawVersions } from "./versions.js";
 import { duration } from "./words.js";
 
 const POLL_MS = 1000;
@@ -14,6 +15,8 @@ const byName = new Intl.Collator("en", { numeric: true }).compare;
 const main = document.querySelector("main");
 
 let fleet, curves, picked, heardAt;
+let versions = [];
+const opened = new Set();
 let expanded = false;
 let token = sessionStorage.getItem("token") ?? "";
 
@@ -31,10 +34,14 @@ async function refresh() {
   const timer = setTimeout(() => limit.abort(), TIMEOUT_MS);
   try {
     const latest = await (await ask("api/fleet", limit.signal)).json();
-    if (latest.curvesVersion !== fleet?.curvesVersion) {
+    const stale = !byId("offline").hidden; // another process may answer now
+    if (latest.curvesVersion !== fleet?.curvesVersion || stale) {
       const { ages, medians, nodes } = await (await ask("api/curves", limit.signal)).json();
       const now = Date.now() / 1000; // a board's own clock may say 1970
       curves = { times: ages.map((age) => now - age), medians, nodes: new Map(Object.entries(nodes)) };
+    }
+    if (latest.versionsVersion !== fleet?.versionsVersion || stale) {
+      ({ versions } = await (await ask("api/versions", limit.signal)).json());
     }
     [fleet, heardAt] = [latest, performance.now()];
   } catch (error) {
@@ -56,6 +63,10 @@ function fail(error) {
   byId("offline").hidden = locked;
   byId("download").hidden = true;
   main.hidden ||= locked;
+  if (fleet?.ended && !locked) {
+    drawVersions(versions.map((version) => ({ ...version, stored: false })), opened);
+    return show(byId("offline"), `${fleet.servedBy} has exited. Its model is in its state folder.`);
+  }
   main.classList.add("stale");
   document.title = "gossipfl";
   const age = heardAt ? ` This is the fleet as of ${duration((performance.now() - heardAt) / 1000)} ago.` : "";
@@ -74,9 +85,11 @@ function draw() {
   if (!nodes.some((node) => node.name === picked)) picked = undefined;
   paint(nodes, picked);
   main.classList.toggle("deserted", !nodes.length);
+  main.classList.toggle("stored", curves.times.length > 0);
   drawSummary(fleet);
   drawGraph(nodes, fleet.links, picked);
   drawTable(nodes, fleet.scoreName, picked, expanded);
+  drawVersions(versions, opened);
   drawEvents(fleet.events, fleet.now);
   drawCharts(curves, nodes, fleet.scoreName, picked);
 }
@@ -101,13 +114,12 @@ function pick(event) {
   draw();
 }
 
-async function download() {
-  const button = byId("download");
+async function download(button, path, name) {
   button.disabled = byId("refused").hidden = true;
   try {
     const link = document.createElement("a");
-    link.href = URL.createObjectURL(await (await ask("model.safetensors")).blob());
-    link.download = "model.safetensors";
+    link.href = URL.createObjectURL(await (await ask(path)).blob());
+    link.download = name;
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
   } catch (error) {
@@ -128,7 +140,13 @@ async function poll() {
 
 main.addEventListener("click", pick);
 main.addEventListener("keydown", (event) => event.key === "Enter" && pick(event));
-byId("download").addEventListener("click", download);
+byId("download").addEventListener("click", ({ target }) => download(target, "model.safetensors", "model.safetensors"));
+byId("versions").addEventListener("click", ({ target }) => {
+  const { open, save, number } = target.dataset;
+  if (save) download(target, `versions/${save}.safetensors`, `version-${number}.safetensors`);
+  if (open && !opened.delete(open)) opened.add(open);
+  if (open) drawVersions(versions, opened);
+});
 byId("more").addEventListener("click", () => {
   expanded = !expanded;
   draw();

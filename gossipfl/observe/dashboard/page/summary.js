@@ -35,7 +35,9 @@ export function drawSummary(fleet) {
 
 function figures({ nodes, scoreName }) {
   const live = nodes.filter((node) => node.live);
-  const known = (key) => (live.length ? live : nodes).map((node) => node[key]).filter((value) => value != null);
+  const alike = nodes.filter((node) => node.counted);
+  const counted = alike.some((node) => node.live) ? alike.filter((node) => node.live) : alike;
+  const known = (key) => counted.map((node) => node[key]).filter((value) => value != null);
   const sum = (key) => (known(key).length ? known(key).reduce((a, b) => a + b) : null);
   const median = (key) => {
     const values = known(key).sort((a, b) => a - b);
@@ -44,7 +46,7 @@ function figures({ nodes, scoreName }) {
   return [
     ["Nodes up", nodes.length ? `${live.length} of ${nodes.length}` : ""],
     [scoreTitle(scoreName), scoreFormat(scoreName)(median("score"))],
-    ["Loss", figure(median("loss"))],
+    [scoreTitle("loss"), figure(median("loss"))],
     ["Models apart", percent(median("distance"))],
     ["Samples/s", count(sum("speed"))],
     ["Traffic", rate(sum("traffic"))],

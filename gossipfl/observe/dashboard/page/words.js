@@ -24,5 +24,8 @@ export function duration(seconds) {
   return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
-export const scoreTitle = (name) => (name === "accuracy" ? "Accuracy" : name);
+const TITLES = new Map(
+  Object.entries({ accuracy: "Accuracy", loss: "Training loss", val_loss: "Held-out loss", macro_f1: "Macro-F1" }),
+);
+export const scoreTitle = (name) => TITLES.get(name) ?? name;
 export const scoreFormat = (name) => (name === "accuracy" ? percent : figure);

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from gossipfl.adapters.portable.batches import ordered_gain
 from gossipfl.api.session import Session
 from gossipfl.node.model.enrolment import Evaluation
 from gossipfl.protocol.scores import Figures
@@ -125,10 +126,13 @@ class DetectionLoop:
         if not trainer.ema.updates:  # at the start, or the model has been replaced
             trainer.warm_up_steps_left = _REJOIN_WARM_UP_STEPS - 1 if self._session.progress > 0.01 else 0
         settled = 1 - trainer.warm_up_steps_left / _REJOIN_WARM_UP_STEPS
+        gain = ordered_gain(
+            self._session.lr, [group["initial_lr"] for group in trainer.optimizer.param_groups]
+        )
         for index, group in enumerate(trainer.optimizer.param_groups):
             biases = group["param_group"] == "bias" if "param_group" in group else index == 0
             cold = args.warmup_bias_lr if biases else 0.0
-            group["lr"] = settled * lerp(cold, group["initial_lr"] * current.rate, current.warmth)
+            group["lr"] = settled * lerp(cold, group["initial_lr"] * gain * current.rate, current.warmth)
             if "momentum" in group:
                 group["momentum"] = lerp(args.warmup_momentum, args.momentum, current.warmth)
         trainer.train_loader.use_mosaic(current.mosaic, args)
