@@ -13,6 +13,8 @@ fleet-whole  unshaped, with nbs doubled so that batches stay whole: half the ste
 steps        the step rate of one plain process, of two, and of gloo DDP unshaped and at 100 Mbit/s
 halves       plain Ultralytics on each half of the images, the two side by side
 halves-fleet two nodes with one of those halves each
+classes-fleet two nodes at 1 Mbit/s, each with the images whose commonest class is among its half. A board
+             takes its batches about ten times as fast, so this stands for 10 Mbit/s there
 
 Parts may be run one at a time: the tables include earlier results with the same settings.
 """
@@ -20,6 +22,7 @@ Parts may be run one at a time: the tables include earlier results with the same
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -30,6 +33,7 @@ from statistics import mean
 from typing import Any, Dict
 
 import click
+import yaml
 
 from benchmarks.crew import start_crew
 from benchmarks.report import RESULTS, announce, names_option, print_table, ratio, require_hosts, save_results
@@ -41,7 +45,17 @@ from gossipfl.tasks.yolo.data.reader import DetectionReader
 from testbed.namespaces import Lan
 from testbed.processes import GOSSIPFL, NodeProcess, wait_until
 
-PARTS = ("single", "unconnected", "fleet", "fleet-100", "fleet-whole", "steps", "halves", "halves-fleet")
+PARTS = (
+    "single",
+    "unconnected",
+    "fleet",
+    "fleet-100",
+    "fleet-whole",
+    "steps",
+    "halves",
+    "halves-fleet",
+    "classes-fleet",
+)
 SETTINGS = {
     "optimizer": "AdamW",
     "lr0": 0.002,
@@ -70,6 +84,7 @@ class Bench:
         self.setup, self.folder = setup, folder
         self.whole = [self._copy(f"whole-{rank}", None) for rank in (0, 1)]
         self.halves = [self._copy(f"half-{rank}", Shard(rank, 2)) for rank in (0, 1)]
+        self.by_class = [self._copy(f"classes-{rank}", Shard(rank, 2), by_class=True) for rank in (0, 1)]
 
     def plain(self, label: str, sets: list[Path], seeds: list[int], epochs: int) -> list[Row]:
         announce(label)
@@ -124,12 +139,14 @@ class Bench:
         sizes = {"imgsz": self.setup.imgsz, "batch": self.setup.batch, "nbs": self.setup.batch}
         return {**SETTINGS, **sizes, "data": str(data), "seed": seed, "epochs": epochs}
 
-    def _copy(self, name: str, shard: Shard | None) -> Path:
+    def _copy(self, name: str, shard: Shard | None, *, by_class: bool = False) -> Path:
         """One for each process, since Ultralytics writes a cache beside the labels."""
         given = Path(self.setup.data)
         copy = self.folder / name
         shutil.copytree(given.parent, copy, copy_function=shutil.copyfile)
-        found = DetectionReader(copy / given.name, Share(shard, Split(), 0)).read()
+        classes = len(yaml.safe_load(given.read_text())["names"])
+        split = Split.parse(f"classes:{math.ceil(classes / 2)}") if by_class else Split()
+        found = DetectionReader(copy / given.name, Share(shard, split, 0)).read()
         found.write(copy / "lists/data.yaml")
         return copy / "lists/data.yaml"
 
@@ -180,6 +197,8 @@ def _measure(part: str, bench: Bench, seeds: list[int], side_by_side: bool, step
         }
     if part == "halves-fleet":
         return {"fleet of the halves": bench.fleet(part, bench.halves)}
+    if part == "classes-fleet":
+        return {"fleet with different classes, 1 Mbit/s": bench.fleet(part, bench.by_class, 1)}
     if part == "fleet-whole":
         return {"fleet, whole batches": bench.fleet(part, bench.whole, nbs=2 * bench.setup.batch)}
     label, mbit = ("fleet, 100 Mbit/s", 100) if part == "fleet-100" else ("fleet", None)

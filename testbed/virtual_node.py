@@ -11,7 +11,7 @@ import contextlib
 import random
 from concurrent.futures import Future
 from pathlib import Path
-from typing import AsyncIterator, Awaitable, Callable, Collection, TypeVar
+from typing import Any, AsyncIterator, Awaitable, Callable, Collection, TypeVar
 
 from gossipfl.errors import PeerError
 from gossipfl.net import tls
@@ -119,6 +119,14 @@ class VirtualMailbox(Mailbox):
         while self.lead >= self.max_lead:  # noqa: ASYNC110
             await asyncio.sleep(self._job_seconds)
         self.waiting = False
+
+    async def until_resumed(self) -> None:
+        """The wait of `step` during a pause."""
+        while self._pause:
+            await self.wait(asyncio.wrap_future(self._pause))
+
+    def serve(self, until: Future[Any]) -> None:
+        """See `until_resumed`."""
 
     def _wait_for_pull(self) -> None:
         """See `until_pulled`."""

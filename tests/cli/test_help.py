@@ -141,4 +141,4 @@ def test_bash_completes_with_the_printed_script(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert (done.stdout, done.stderr) == ("ping predict pull\n", "")
+    assert (done.stdout, done.stderr) == ("pause ping predict pull\n", "")

@@ -164,7 +164,7 @@ def test_a_paused_own_loop_waits_in_step_and_loses_nothing(node):
     birch = node("birch", {"wait_for": 2, "key": invite("birch")}, **task)
     birch.train_on(20)
     assert json.loads(command("pause", "--json", "--wait", 30).out)["obeyed"] == ["ash", "birch"]
-    wait_until(lambda: "Paused: ash" in command("status", "--wait", 30).out, "the status")
+    wait_until(lambda: command("status", "--wait", 30).out.count("paused") == 2, "the status")
     steps = [each.now()["steps"] for each in (ash, birch)]
     time.sleep(1)
     assert steps == [each.now()["steps"] for each in (ash, birch)]

@@ -51,7 +51,7 @@ def test_an_image_gives_what_timms_own_preprocessing_does(timm):
 @pytest.mark.extras
 def test_an_offline_device_takes_the_weights_from_a_peer_and_never_trains_without(timm, start, lan, tmp_path):
     timm.create_model("resnet18.a1_in1k", pretrained=True)  # into the cache
-    flags = ["--model", NAME, "--imgsz", 32, "--epochs", 2]
+    flags = ["--model", NAME, "--imgsz", 32, "--epochs", 8]
     cached, offline = (
         ["env", "HF_HUB_OFFLINE=1", *more, *GOSSIPFL, "run", *flags]
         for more in ([], [f"HF_HUB_CACHE={tmp_path}/none"])

@@ -21,9 +21,7 @@ from gossipfl.errors import GossipError, UsageError
 from gossipfl.node.mailbox import Mailbox
 from gossipfl.store.model_file import ModelFile, dump_model
 from gossipfl.tasks.yolo.growth import CLASS_OUTPUT, grow
-from gossipfl.weights.layout import Layout
 from gossipfl.weights.mixing import Pull
-from gossipfl.weights.packing import Packing
 from tests.offline import command, outside
 from tests.release.stored import Checkpoint
 from tests.yolo.shapes import BOMB, SMALL_MODEL, write_set
@@ -303,8 +301,8 @@ def test_a_merge_survives_a_step_at_rate_0_and_a_replaced_model_replaces_the_ave
     with mock.patch("torch.cuda.is_available"):  # or the scaler turns itself off
         scaler = torch.cuda.amp.GradScaler()
     adapter = EmaAdapter(model, optimizer, ema, scaler)
-    before, packing, name = adapter.tensors(), Packing(Layout(adapter.specs)), "model.0.conv.weight"
-    adapter.apply(packing, Pull(packing.zeros() + 1, 0.5))
+    before, name = adapter.tensors(), "model.0.conv.weight"
+    adapter.apply(Pull(0.5, {name: np.ones_like(before[name])}))
     optimizer.step()
     adapter.adopt_ema()
     for holder in (model, ema.ema):
@@ -380,7 +378,7 @@ def test_each_piece_of_a_batch_keeps_the_boxes_of_its_images():
         ("--model nonesuch.yaml", "neither a file nor"),
         ("--model set/data.yaml", "does not describe a YOLO model"),
         ("--model bomb.yaml", "over 64 KiB"),
-        ("--model yolov8n-seg.yaml", "only plain detection"),
+        ("--model yolov8n-pose.yaml", "only boxes and masks"),
         ("--yolo mosiac=0", 'Did you mean "mosaic"'),
         ("--yolo mosaic=7", "mosaic"),
         ("--yolo nbs=0", "nbs"),

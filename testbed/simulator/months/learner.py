@@ -126,3 +126,4 @@ class Learner(ArraysAdapter):
             self.model[f"marks{tensor:03}"][place] += 1
             self.model["harm"] += np.float32(0.3) * (self._data.bad - self.model["harm"])
             process.mailbox.step(BATCH)
+            await process.mailbox.until_resumed()
