@@ -23,16 +23,14 @@ loader = DataLoader(train_set, batch_size=64, shuffle=True)
 model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
-with gossipfl.join(model, optimizer, samples=len(train_set)) as node:
-    for epoch in range(10):
-        for x, y in loader:
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(x), y)
-            loss.backward()
-            optimizer.step()
-            node.step(len(x))
-            node.record(loss=loss)  # optional: for `gossipfl status`, the dashboard and metrics.csv
-        print(f"epoch {epoch + 1}: loss {loss.item():.3f}, peers {node.peers}")
+with gossipfl.join(model, optimizer, samples=len(train_set), epochs=10) as node:
+    for x, y in node.batches(loader):  # until the fleet has made 10 passes, at a rate that falls to 0
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        node.record(loss=loss)  # optional: for `gossipfl status`, the dashboard and metrics.csv
+    print(f"peers {node.peers}")
 
 # The model now holds the fleet's final weights, the same on every device.
 x, y = points(2_000)

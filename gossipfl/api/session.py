@@ -134,6 +134,7 @@ class Session:
             self.warn_of_cpu()
         self._enrolled, self._enrolment = True, enrolment
         self._wait(self._run.next_turn(standby=self._standby))
+        self._mailbox.wait_while_paused()
 
     def await_supplied_weights(self, why: str) -> bool:
         """Whether the model began from supplied weights, perhaps after a wait for a peer that has some."""
@@ -183,6 +184,8 @@ class Session:
         if turn is Action.ENROL:  # first, so that a change during the reading counts for the next time
             self._data_changed = False
             self._pass_on_data_change()
+        if turn is Action.TRAIN:
+            self._mailbox.wait_while_paused()
         return Next(turn.value)
 
     def next_round(self, samples: int | None, data_id: str | None, timeout: float | None) -> bool:

@@ -97,6 +97,10 @@ class Mailbox:
         if self.steps - self._pulled_at >= self.max_lead:
             self.waited_steps += 1
             self._wait_for_pull()
+        self.wait_while_paused()
+
+    def wait_while_paused(self) -> None:
+        """Also before a round's first step: a paused node copies the others, which would overwrite that."""
         pause = self._pause
         if pause:
             self.serve(pause)

@@ -43,6 +43,8 @@ class Orders:
         accept_orders(self.book, signer, fleet, self._stored.orders)  # none, if the fleet key is another now
         shut_out(self.book.revoked)
         self._store()
+        if self.pause_ordered:
+            runtime.log.warning("paused", detail="An order from before this start holds until `gossipfl resume`.")
 
     @property
     def pause_ordered(self) -> bool:

@@ -54,6 +54,7 @@ class Process(VirtualNode):
         device_key: bool = False,
     ) -> None:
         self.addresses, self.port = (folder.name,), DEFAULT_PORT
+        self.running = self.suspended = self.silent = False
         log = _Log(self, listener)
         super().__init__(
             network,
@@ -65,7 +66,6 @@ class Process(VirtualNode):
             log=log,
             device_key=device_key,
         )
-        self.running = self.suspended = self.silent = False
         self.ends: dict[End, None] = {}
         self.connections: dict[str, tuple[Process, float]] = {}  # idle ones, by peer
         self._trap: tuple[int, Callable[[], None]] | None = None

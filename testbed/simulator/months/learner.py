@@ -120,6 +120,7 @@ class Learner(ArraysAdapter):
 
     async def _train(self) -> None:
         process = self.process
+        await process.mailbox.until_resumed()
         while not process.done:
             await asyncio.sleep(_STEP_SECONDS * self._rng.uniform(0.9, 1.1))
             tensor, place = divmod(self._invariants.stepped(self, self._data), _MARKS)
