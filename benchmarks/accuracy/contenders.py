@@ -20,6 +20,7 @@ _TUNINGS = {
     "trend": Tuning(max_trend=0),
     "batch-norm": Tuning(hold_from=math.inf),
     "moments": Tuning(moments_every=math.inf),
+    "tail": Tuning(tail_share=0),
     "haste": Tuning(max_haste=1),
     "influence": Tuning(max_speed_lead=math.inf),
     "all": None,

@@ -52,6 +52,12 @@ class MixingAdapter(Generic[M]):
     def end_extrapolation(self) -> None:
         self._model.end_extrapolation()
 
+    def update_average(self, part: float) -> None:
+        self._model.update_average(part)
+
+    def end_average(self, load: bool) -> None:
+        self._model.end_average(load)
+
     def wait_for_device(self) -> None:
         self._model.wait_for_device()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol, Sequence
 
 from gossipfl.learning import pace
@@ -34,6 +35,12 @@ class Model(Protocol):
     def end_extrapolation(self) -> None:
         """Forgets where they were, and frees that copy."""
 
+    def update_average(self, part: float) -> None:
+        """Moves a running average of the weights a part of the way to where they are now."""
+
+    def end_average(self, load: bool) -> None:
+        """Frees that copy, and with `load` first puts it in the weights' place."""
+
     def learning_rate(self) -> float:
         """Zero if it is not known."""
 
@@ -44,6 +51,15 @@ class Model(Protocol):
         """Undoes `hold_statistics`."""
 
 
+class Tail(Enum):
+    """What a pull means for the running average of the weights."""
+
+    UPDATE = auto()
+    KEEP = auto()
+    LOAD = auto()
+    DROP = auto()
+
+
 @dataclass(frozen=True)
 class MixPlan:
     """What a rule adds to one exchange. It is decided on the event loop."""
@@ -51,6 +67,7 @@ class MixPlan:
     trend: float = 0.0  # the part of our movement that is added again
     data_differs: bool = False  # we train, and so do peers with other data
     skewed: bool = False  # that data draws their models another way
+    tail: Tail = Tail.DROP
 
 
 @dataclass(frozen=True)
@@ -62,6 +79,7 @@ class FinishedMix:
     moments: Pull | None = None
     progress: float = 0.0
     peer_holds: bool = False  # its BatchNorm layers
+    mid_training: bool = False  # a side still trained at the handshake, which both know alike
 
 
 class Rule(ABC):

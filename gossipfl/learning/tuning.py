@@ -50,6 +50,11 @@ class Tuning:
     # It is added at the first pull after this many steps. More cost less time, and come in larger lumps.
     trend_steps: int = 8
 
+    # Tail average
+
+    # Its horizon in steps = this * the steps so far. More forgives a more ragged end, and lags the training.
+    tail_share: float = 0.03
+
     # Second moments
 
     # They go with one exchange in this many, beside other data. They change slowly, and cost as much as it.

@@ -44,7 +44,9 @@ class Orders:
         shut_out(self.book.revoked)
         self._store()
         if self.pause_ordered:
-            runtime.log.warning("paused", detail="An order from before this start holds until `gossipfl resume`.")
+            runtime.log.warning(
+                "paused", detail="An order from before this start holds until `gossipfl resume`."
+            )
 
     @property
     def pause_ordered(self) -> bool:

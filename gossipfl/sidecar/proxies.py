@@ -110,3 +110,9 @@ class ProductsProxy(DenseProxy):
 
     def end_extrapolation(self) -> None:
         self._connection.send("end_extrapolation")
+
+    def update_average(self, part: float) -> None:
+        self._connection.send("update_average", part=float(part))
+
+    def end_average(self, load: bool) -> None:
+        self._connection.send("end_average", load=load)

@@ -84,10 +84,10 @@ class Layout:
         return self.size <= _SMALL_VALUES
 
     def digest(self) -> str:
-        fields = msgspec.to_builtins(self)
-        if not self.base:  # as in the first release
-            del fields["base"]
-        return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
+        fields: dict[str, object] = {"tensors": self.tensors, "classes": self.classes, "recipe": self.recipe}
+        if self.base:  # without one, the digest is that of the first release
+            fields["base"] = self.base
+        return hashlib.sha256(json.dumps(msgspec.to_builtins(fields)).encode()).hexdigest()[:16]
 
     def fits(self, tensors: Mapping[str, Array]) -> bool:
         shapes = {name: array.shape for name, array in tensors.items()}

@@ -12,6 +12,7 @@ from torch import nn
 from gossipfl.adapters import torch_module
 from gossipfl.adapters.factory import adapt
 from gossipfl.adapters.portable import torch_arrays
+from gossipfl.adapters.portable.sharing import Unshared
 from gossipfl.adapters.portable.torch_module import TorchModel
 from gossipfl.node.mailbox import Mailbox
 from gossipfl.node.model.live import LiveModel
@@ -110,10 +111,15 @@ def test_an_exchange_waits_for_the_device_a_few_times_and_not_once_for_each_tens
     assert factoring.matrices and waits(gpu, adapter.project, factoring, factoring.first_bases) <= FEW
     assert waits(gpu, adapter.apply, low_rank_pulls(adapter, Trainer("cpu", seed=1).adapter)[0]) <= FEW
     assert waits(gpu, adapter.second_moments, factoring) == 1
+    assert waits(gpu, adapter.update_average, 0.5) == waits(gpu, adapter.end_average, True) == 0
     assert waits(gpu, adapter.extrapolate, 0.5) == waits(gpu, adapter.extrapolate, 0.5) == 0
     assert waits(gpu, adapter.load, adapter.tensors()) <= FEW
     assert (
-        waits(gpu, CommandHandler(trainer.portable).state, Message("read", {"what": "all", "id": 1}, {}))
+        waits(
+            gpu,
+            CommandHandler(trainer.portable, Unshared()).state,
+            Message("read", {"what": "all", "id": 1}, {}),
+        )
         <= FEW
     )
     assert waits(gpu, adapter.learning_rate) == waits(gpu, adapter.hold_statistics) == 0
@@ -152,5 +158,5 @@ def test_the_node_and_the_sidecars_client_wait_for_the_models_own_gpu(monkeypatc
     trainer.mailbox.submit(list)
     trainer.mailbox.step(1)
     for kind in ("pull", "standing"):
-        CommandHandler(trainer.portable).prepare(Message(kind, {}, {}))
+        CommandHandler(trainer.portable, Unshared()).prepare(Message(kind, {}, {}))
     assert stream.mock_calls == 2 * [mock.call(trainer.model[0].weight.device), mock.call().synchronize()]

@@ -80,13 +80,14 @@ def test_the_scores_of_a_large_fleet_take_a_few_lines_with_the_weakest_first():
     }
     held = Version(5, "cd", worse="Its accuracy fell.")
     lines = shown(width=400, current=Version(4, "ab", scores=scores), held_back=held)[1:-1]
-    assert lines[:2] == [
+    assert lines[:3] == [
         "Version 4 is current (sha256 ab)",
         "Fleet accuracy 50.0%, on 9,900 held-out samples",
+        "Baseline accuracy 1.0%, macro-F1 0.000202, by always guessing the commonest class",
     ]
-    assert lines[2].startswith(r"Devices accuracy: [b]\x1b1 1.0%, [b]\x1b2 2.0%")
-    assert lines[3].startswith("Classes recall: c1 1.0%, ") and lines[3].endswith("87 that are no worse")
-    assert lines[4:] == ["Warning Version 5 is held back. Its accuracy fell."]
+    assert lines[3].startswith(r"Devices accuracy: [b]\x1b1 1.0%, [b]\x1b2 2.0%")
+    assert lines[4].startswith("Classes recall: c1 1.0%, ") and lines[4].endswith("87 that are no worse")
+    assert lines[5:] == ["Warning Version 5 is held back. Its accuracy fell."]
 
 
 def test_a_silent_fleet_gets_advice():

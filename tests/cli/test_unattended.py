@@ -71,7 +71,7 @@ def test_no_module_names_torch_distributed():
 def test_output_that_is_the_whole_point_is_an_error_on_a_full_disk_and_exit_codes_hold():
     done = redirected(">/dev/full", *GOSSIPFL, "key")
     assert (done.returncode, done.stderr) == (1, "gossipfl: [Errno 28] No space left on device\n")
-    assert redirected("2>/dev/full", *GOSSIPFL, "train").returncode == 2
+    assert redirected("2>/dev/full", *GOSSIPFL, "fit").returncode == 2
 
 
 @pytest.mark.parametrize(("hang_up", "printed"), [("SIG_DFL", "saved"), ("SIG_IGN", "went on")])

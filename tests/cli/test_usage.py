@@ -45,7 +45,7 @@ from tests.cli.conftest import gossipfl, refusal
         ("run empty", "--data empty"),
         ("predict x.png", "runs/default"),
         ("status", "no fleet key"),
-        ("train", "train"),
+        ("fit", "fit"),
     ],
 )
 def test_bad_usage_gets_one_line_that_names_the_cause(digits, arguments, cause):

@@ -98,7 +98,7 @@ def test_each_fault_of_a_network_is_told_from_the_others(lan, start):
 
     assert healthy["multicast"].startswith("ok: It reaches") and "these answer: ours" in healthy["peers"]
     assert "holds another key" in healthy["peers"] and "export GOSSIPFL_KEY=" in healthy["peers"]
-    assert "speaks protocol version 3 and this node version 2" in healthy["peers"]
+    assert "speaks protocol version 4 and this node version 3" in healthy["peers"]
     assert f"{shlex.quote(sys.executable)} -m pip install --upgrade" in healthy["peers"]
     assert "1,440 minutes behind the fleet" in healthy["clock"]
     assert walled["multicast"].startswith("failure: It is blocked on this machine")

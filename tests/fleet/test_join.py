@@ -160,13 +160,14 @@ def test_a_stored_run_of_another_model_is_refused_and_left_as_it_is(fleet):
 def test_join_leaves_no_thread_and_no_change_to_the_programs_signals_or_logging(fleet):
     def surroundings():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-        return handlers, logging.root.level, list(logging.root.handlers), set(threading.enumerate())
+        return handlers, logging.root.level, list(logging.root.handlers)
 
-    before = surroundings()
+    before, threads = surroundings(), set(threading.enumerate())
     with gossipfl.join({"w": np.ones(3)}, samples=1) as node:
         node.step(1)
-        assert surroundings()[:3] == before[:3]
-    wait_until(lambda: surroundings() == before, "the node's threads to end", 10)
+        assert surroundings() == before
+    wait_until(lambda: set(threading.enumerate()) <= threads, threading.enumerate, 10)
+    assert surroundings() == before
 
 
 def test_a_crash_dump_holds_the_error_and_the_stacks_but_not_the_key(fleet):

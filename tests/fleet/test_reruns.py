@@ -17,7 +17,7 @@ def test_rerunning_a_finished_run_says_so_and_changes_nothing(node):
     assert again.result() == result
     assert (first.state / "model.safetensors").exists() and again.printed("final") == first.printed("final")
     detail = again.events("already finished")[0]["detail"]
-    assert "--fresh" in detail and "--epochs" in detail
+    assert "fresh=True" in detail and "raise epochs" in detail
 
 
 def test_more_epochs_train_a_finished_fleet_further(node):

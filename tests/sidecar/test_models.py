@@ -179,7 +179,7 @@ def test_a_loaded_step_count_moves_to_its_parameters_device(behind_client, setti
     )
 
 
-def test_products_moments_and_the_trend_work_in_the_trainers_process(behind_client):
+def test_products_moments_the_trend_and_the_average_work_in_the_trainers_process(behind_client):
     def trained(seed):
         torch.manual_seed(seed)
         model = nn.Linear(40, 30)
@@ -199,7 +199,12 @@ def test_products_moments_and_the_trend_work_in_the_trainers_process(behind_clie
         each.tensors()
         model.weight.data += 1
         each.extrapolate(0.5)
-    assert remote.has_moments and (twin.tensors()["weight"] - before).mean() == pytest.approx(1.5, abs=0.01)
+        each.update_average(1)
+        each.tensors()
+        model.weight.data += 4
+        each.update_average(0.25)
+        each.end_average(True)
+    assert remote.has_moments and (twin.tensors()["weight"] - before).mean() == pytest.approx(2.5, abs=0.01)
     assert_same(remote.tensors(), twin.tensors(), 1e-6)
     assert_same(remote.view().optimizer, twin.view().optimizer, 1e-6)
 

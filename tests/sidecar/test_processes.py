@@ -144,7 +144,8 @@ def test_a_jetson_says_that_it_trains_on_its_cpu_and_holds_its_trainer_while_hot
     nano = trainer("nano")
     nano.train_on(5)
     heat(board, 95)
-    wait_until(lambda: "too hot" in nano.log, "the pause")
+    wait_until(lambda: "Training is paused" in nano.log, "the pause")
+    side.await_event("too hot")
     steps = nano.now()["steps"]
     heat(board, 93)
     row_of("nano", lambda row: row.board.celsius == 93)

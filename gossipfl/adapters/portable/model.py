@@ -88,6 +88,12 @@ class Model:
     def end_extrapolation(self) -> None:
         self._anchor = None
 
+    def update_average(self, part: float) -> None:
+        """Moves a running average of the weights a `part` of the way to where they are now."""
+
+    def end_average(self, load: bool) -> None:
+        """Frees that average, and with `load` first puts it in the weights' place."""
+
     def second_moments(self, matrices: Sequence[str], vectors: Sequence[str]) -> Arrays:
         """Adam's, without their bias, if they exist. Of a matrix, its row means and then its column means."""
         return {}

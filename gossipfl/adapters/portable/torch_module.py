@@ -52,6 +52,7 @@ class TorchModel(Model):
         self._layers = _batch_norm_layers(module, buffers)
         self.batch_norms = list(self._layers.values())
         self._held: Set[Any] = set()
+        self._average: Dict[str, Tensor] = {}
         modules = dict(module.named_modules())
         self._parents = {layer: modules[path.rpartition(".")[0]] for path, layer in modules.items()}
 
@@ -111,18 +112,31 @@ class TorchModel(Model):
                 add_product(tensor, lefts[name].to(tensor.device), rights[name].to(tensor.device))
 
     def extrapolate(self, part: float) -> None:
-        """Narrow floats are left alone: rounding would swallow most of the movement."""
-        live, before, frozen = self.live(), self._anchor or {}, set(self.frozen())
-        self._anchor = {}
-        for name, tensor in live.items():
-            if self.roles[name] == WEIGHT and name not in frozen and tensor.element_size() >= 4:
-                anchor = before.get(name)
-                if anchor is None or (anchor.device, anchor.dtype) != (tensor.device, tensor.dtype):
-                    with torch.inference_mode(False):  # or it could never be written to outside it
-                        anchor = tensor.clone()
-                else:  # in place, the anchor ends where the weights were
-                    anchor.lerp_(tensor.lerp_(anchor, -part), 1 / (1 + part))
-                self._anchor[name] = anchor
+        before, self._anchor = self._anchor or {}, {}
+        for name, tensor in self._trained_wide_floats():
+            anchor = self._anchor[name] = _like(tensor, before.get(name))
+            # In place, the anchor ends where the weights were.
+            anchor.lerp_(tensor.lerp_(anchor, -part), 1 / (1 + part))
+
+    def update_average(self, part: float) -> None:
+        before, self._average = self._average, {}
+        for name, tensor in self._trained_wide_floats():
+            self._average[name] = _like(tensor, before.get(name)).lerp_(tensor, part)
+
+    def end_average(self, load: bool) -> None:
+        average, self._average = self._average, {}
+        for name, tensor in self._trained_wide_floats() if load else ():
+            if name in average:
+                tensor.copy_(average[name])
+
+    def _trained_wide_floats(self) -> List[Tuple[str, Tensor]]:
+        """Narrower ones are left out: rounding would swallow most of a small movement."""
+        frozen = set(self.frozen())
+        return [
+            (name, tensor)
+            for name, tensor in self.live().items()
+            if self.roles[name] == WEIGHT and name not in frozen and tensor.element_size() >= 4
+        ]
 
     def second_moments(self, matrices: Sequence[str], vectors: Sequence[str]) -> Arrays:
         means, factored = {}, set(matrices)
@@ -279,3 +293,11 @@ def _role(tensor: Tensor) -> str:
     if not tensor.requires_grad and not bool((values.float().abs() <= _MAX_MIXED[role]).all()):
         return UNMIXED  # an attention mask of -inf, or the like
     return role
+
+
+def _like(tensor: Tensor, kept: Optional[Tensor]) -> Tensor:
+    """`kept`, or a new copy of `tensor` if there is none on its device and of its type."""
+    if kept is not None and (kept.device, kept.dtype) == (tensor.device, tensor.dtype):
+        return kept
+    with torch.inference_mode(False):  # or it could never be written to outside it
+        return tensor.clone()

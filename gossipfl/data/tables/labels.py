@@ -13,6 +13,7 @@ from gossipfl.data.notes import Notes
 from gossipfl.data.source import usual_spellings
 from gossipfl.data.tables.cells import is_number, word
 from gossipfl.data.tables.features import MIN_ROWS_TO_JUDGE, read_numbers
+from gossipfl.data.tables.order import count_distinct
 from gossipfl.data.tables.sheet import USUAL_LABELS
 from gossipfl.data.tables.table_files import TableFiles
 from gossipfl.errors import UsageError
@@ -37,7 +38,7 @@ def read_targets(path: Path, files: TableFiles, notes: Notes) -> Array:
     notes.merge(found)
     if len(known) < len(values):
         notes.add("Skipped rows with no target", f"{len(values) - len(known):,} in column {name}")
-    if len(known) >= MIN_ROWS_TO_JUDGE and len(np.unique(known)) <= MAX_ODD_CLASSES / 2:
+    if len(known) >= MIN_ROWS_TO_JUDGE and count_distinct(known) <= MAX_ODD_CLASSES / 2:
         notes.add("The target has very few values; if it is a class, leave --task out or pass --label", name)
     return values
 

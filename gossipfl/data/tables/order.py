@@ -55,9 +55,15 @@ def holds_dates(pieces: Pieces) -> bool:
     return sum(len(cell) < 64 and bool(_DATE.fullmatch(cell)) for cell in cells) > _MOSTLY * len(cells)
 
 
+def count_distinct(values: Array) -> int:
+    """Not counting NaN. By sorting, as `np.unique` hashes, which is many times slower on a long column."""
+    known = np.sort(values[~np.isnan(values)])
+    return int(np.count_nonzero(known[1:] != known[:-1])) + bool(len(known))
+
+
 def giveaway(feature: Feature, files: Array, labels: Array) -> Giveaway | None:
     values = feature.values
-    if feature.column.categories or len(np.unique(values[~np.isnan(values)])) < MIN_ROWS_TO_JUDGE:
+    if feature.column.categories or count_distinct(values) < MIN_ROWS_TO_JUDGE:
         return None
     words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", feature.column.name).lower()))
     steps = np.diff(values)[_alike(files, labels)]
@@ -65,7 +71,7 @@ def giveaway(feature: Feature, files: Array, labels: Array) -> Giveaway | None:
     rises = len(steps) >= MIN_ROWS_TO_JUDGE - 1 and bool((steps > 0).mean() > _MOSTLY)
     if words & _CLOCK_WORDS and rises:
         return Giveaway.CLOCK
-    if words & _ID_WORDS and (rises or (len(np.unique(values)) == len(values) and not np.any(values % 1))):
+    if words & _ID_WORDS and (rises or (count_distinct(values) == len(values) and not np.any(values % 1))):
         return Giveaway.ID
     return Giveaway.SUSPECT if rises or words & (_CLOCK_WORDS | _ID_WORDS) - {"t"} else None
 

@@ -107,7 +107,7 @@ class Mixes:
         """A reference is a copy of the model. A large model keeps only the last, unless it is all dense."""
         places = MAX_NEIGHBOURS + 1 if self._small else MAX_NEIGHBOURS - 1 if self._always_dense else 1
         latest = [peer for peer in self._references if peer in live]
-        latest.sort(key=lambda peer: places > 1 and peer in neighbours)
+        latest.sort(key=lambda peer: (peer in in_use, places > 1 and peer in neighbours))
         for held, kept in (
             (self._references, latest[-places:]),
             (self._bases, list(self._bases)[-_MAX_BASES:]),
@@ -180,7 +180,8 @@ class Mixes:
         if gap:
             rule.note_gap(theirs.id, gap, mailbox.steps)
             plan = rule.plan(me, self._fleet.roster().mixing, mailbox.step_gain)
-            mix = FinishedMix(pull, plan, outcome.moments, me.progress, theirs.holding)
+            mid_training = State.TRAINING in (talk.ours.state, theirs.state)
+            mix = FinishedMix(pull, plan, outcome.moments, me.progress, theirs.holding, mid_training)
 
             def apply() -> None:
                 rule.apply(mix, mailbox.steps)

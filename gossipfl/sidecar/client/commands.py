@@ -91,6 +91,10 @@ class CommandHandler:
             self._model.extrapolate(fields["part"])
         elif kind == "end_extrapolation":
             self._model.end_extrapolation()
+        elif kind == "update_average":
+            self._model.update_average(fields["part"])
+        elif kind == "end_average":
+            self._model.end_average(fields["load"])
         elif kind == "load":
             self._resume_token = {}
             self._unshared.load_shared(self._model, arrays)
@@ -111,6 +115,7 @@ class CommandHandler:
         elif kind == "lost":
             self.release_statistics()
             self._model.end_extrapolation()
+            self._model.end_average(load=False)
 
     def release_statistics(self) -> None:
         self._holding = False
