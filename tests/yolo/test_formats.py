@@ -158,3 +158,11 @@ def test_class_folders_that_come_with_boxes_are_still_for_a_classifier(tmp_path)
         image(tmp_path / name / f"{stem}.png")
         write(tmp_path / name / f"{stem}.xml", "<annotation></annotation>")
     assert find_detection_set(tmp_path) is None
+
+
+def test_a_damaged_split_is_an_error_and_spaces_around_a_name_make_no_new_class(tmp_path):
+    file = coco(tmp_path, write) / "train/_annotations.coco.json"
+    write(file, file.read_text("utf-8").replace(f'"{NAMES[0]}"', f'" {NAMES[0]} "'))
+    assert read(tmp_path).classes == tuple(NAMES)
+    write(file, "")
+    assert "train/_annotations.coco.json is not COCO JSON" in refusal(read, tmp_path)

@@ -8,6 +8,7 @@ from typing import Any, List, Optional, Sequence, Union
 import msgspec
 
 from gossipfl.data.files import read_bytes
+from gossipfl.data.names import tidy
 from gossipfl.data.notes import Notes
 from gossipfl.errors import UsageError
 from gossipfl.store.files import decode_text
@@ -104,7 +105,9 @@ def _class_names(document: _Document) -> dict[str, str]:
     above = {each.supercategory for each in document.categories if each.supercategory != each.name}
     ordered = sorted(document.categories, key=lambda each: (len(str(each.id)), str(each.id)))
     return {
-        str(each.id): str(each.name) for each in ordered if str(each.id) in used or each.name not in above
+        str(each.id): tidy(str(each.name))
+        for each in ordered
+        if str(each.id) in used or each.name not in above
     }
 
 

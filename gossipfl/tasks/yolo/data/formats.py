@@ -25,6 +25,9 @@ from gossipfl.tasks.yolo.data.finding import (
 from gossipfl.tasks.yolo.data.listing import Entry, ImageIndex, Listing, divided, split_of
 from gossipfl.tasks.yolo.data.voc import read_voc
 
+# Such a file is read whatever it looks like, so that a damaged split is reported and not left out.
+_COCO_NAME = re.compile(r"(\.coco|instances_[^/]*)\.json$", re.IGNORECASE)
+
 
 def list_set(data: Path, notes: Notes, *, only_val: bool = False) -> Listing:
     """With `only_val`, a data.yaml's training images need not be there, if it names others."""
@@ -38,7 +41,8 @@ def list_set(data: Path, notes: Notes, *, only_val: bool = False) -> Listing:
         named = [
             name
             for name in files
-            if is_coco(root / name) and Path(os.path.abspath(data)) in (root, root / name)
+            if (_COCO_NAME.search(name) or is_coco(root / name))
+            and Path(os.path.abspath(data)) in (root, root / name)
         ]
         listing = read_coco(root, named, ImageIndex(images), notes)
     elif kind is Format.VOC:
