@@ -3,7 +3,7 @@
 A machine's speed drifts, so the same two processes take turns: a spell alone, a spell as a fleet, a
 spell alone, and so on. Each spell with gossip is compared with the mean of its two neighbours. The table
 gives the median loss and its range. Joining, a warm-up that covers first contact, and the finish are
-left out. The nodes do not say that they hold the same data, so they correct for drift too.
+left out. The nodes do not say that they hold the same data, so their first 120 steps count as skewed.
 
 "CPU share" is a second view that drift does not touch: the part of the processes' CPU time spent in
 `step()` and in the node's threads. It misses what gossip costs the training itself, through the CPU's

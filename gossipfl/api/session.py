@@ -255,6 +255,10 @@ class Session:
         return self._mailbox.status.lr
 
     @property
+    def skew(self) -> float:
+        return self._mailbox.status.skew
+
+    @property
     def progress(self) -> float:
         return self._mailbox.status.estimate.progress(self._mailbox.samples)
 

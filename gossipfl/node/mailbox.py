@@ -49,6 +49,7 @@ class Status(Struct, frozen=True):
     peer_layouts: Sequence[PeerLayout] = ()  # those that the trainer is to adapt to
     supplied: bool = False  # the model began from weights that were not random
     lr: float = 0.0  # the peak learning rate that an order sets for this round
+    skew: float = 0.0  # from 0 to 1: how far the data of those that we mix with differ from ours
     pause_ordered: bool = False
     supplier_near: bool = False  # a live node has such weights, or is still making its model
 

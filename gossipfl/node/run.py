@@ -312,6 +312,7 @@ class Run:
             peer_layouts=adapt_to,
             supplied=me.lineage.supplied,
             lr=order.lr if order else 0.0,
+            skew=self._rule.skew(me, roster.mixing),
             pause_ordered=me.pause_ordered,
             supplier_near=roster.supplier_near,
         )

@@ -23,6 +23,9 @@ from gossipfl.weights.tensor_bytes import Array, Tensors, under
 _PEAK_RATE, _FINE_TUNING_RATE = 0.05, 0.01
 _NEW_HEAD_GAIN = 5  # on pretrained weights, the head alone starts at random
 _MAX_GRADIENT_NORM = 2.0
+# Under skew, a node's gradient is mostly a part that the others' cancel. Clipping all of them to one length
+# would silence the nodes whose classes fare worst, which cost 8 points with two classes on each of eight.
+_MAX_SKEWED_GRADIENT_NORM = 10.0
 _EVALUATIONS = 10  # in a run, at most
 EVALUATION_SHARE = 0.1  # of the time, at most
 REPORT_SECONDS = 2.0
@@ -110,7 +113,9 @@ class Loop:
             adapts_to=task.adapts_to,
         )
 
-    def step(self, progress: float, length: float = 1.0, lr: float = 0.0) -> tuple[int, torch.Tensor]:
+    def step(
+        self, progress: float, length: float = 1.0, lr: float = 0.0, skew: float = 0.0
+    ) -> tuple[int, torch.Tensor]:
         """Returns the batch's size and loss. `lr` replaces the first group's peak, and scales the others'."""
         task, factor = self._task, lr_factor(progress, self._steps, length)
         factor *= ordered_gain(lr, self._peaks)
@@ -123,7 +128,8 @@ class Loop:
         loss.backward()
         if task.clipped:
             parameters = [each for group in task.optimizer.param_groups for each in group["params"]]
-            torch.nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM)
+            limit = (1 - skew) * _MAX_GRADIENT_NORM + skew * _MAX_SKEWED_GRADIENT_NORM
+            torch.nn.utils.clip_grad_norm_(parameters, limit)
         task.optimizer.step()
         self._steps += 1
         return len(target), loss.detach()
@@ -176,7 +182,8 @@ class Loop:
                 session.log.info("evaluated", progress=progress, **scores, peers=len(session.peers))
                 due_progress = (math.floor(progress * _EVALUATIONS) + 1) / _EVALUATIONS
                 due_time = now + (time.monotonic() - now) / EVALUATION_SHARE
-            samples, loss = self.step(progress, min(session.epochs / self._epochs, 1), session.lr)
+            length = min(session.epochs / self._epochs, 1)
+            samples, loss = self.step(progress, length, session.lr, session.skew)
             session.step(samples)
             losses.append(loss)
             if now - reported >= REPORT_SECONDS or session.done:

@@ -47,6 +47,23 @@ def test_both_directions_stream_at_once_beyond_what_buffers_hold():
     run(scenario)
 
 
+def test_a_peer_that_drops_during_a_large_transfer_gives_one_error_and_no_flood_of_log_lines(caplog):
+    async def handler(channel, _):
+        await asyncio.sleep(0.02)
+        channel.abort("the power is cut")
+
+    async def scenario(stack):
+        a, b = await nodes(stack, {}, {"handler": handler})
+        with pytest.raises(PeerError):
+            async with a.client.open(b.target) as channel:
+                await channel.send(b"begin")
+                await channel.send(bytes(2**28))
+        assert 0 < a.meter.bytes_sent < 2**28
+
+    run(scenario)
+    assert [record.message for record in caplog.records] == []
+
+
 def test_a_message_over_the_limit_is_refused_and_the_next_conversation_is_clean():
     async def scenario(stack):
         a, b = await nodes(stack, {}, {})

@@ -64,6 +64,16 @@ def test_a_node_with_fewer_samples_than_a_batch_trains(make, count, monkeypatch)
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.parametrize(("skew", "limit"), [(0, 2), (0.5, 6), (1, 10)])
+def test_gradients_are_clipped_less_the_more_the_nodes_data_differ(skew, limit):
+    model = torch.nn.Linear(3, 2)
+    model.weight.data = torch.tensor([[1.0] * 3, [-1.0] * 3])
+    Loop(over_arrays(model, np.full((4, 3), 100, "f4"))).step(0, skew=skew)
+    assert float(sum(each.grad.square().sum() for each in model.parameters())) == pytest.approx(
+        limit**2, 1e-3
+    )
+
+
 @pytest.mark.parametrize(
     "error",
     [
