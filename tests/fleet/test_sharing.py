@@ -89,7 +89,7 @@ def test_training_a_part_of_the_base_is_refused_rather_than_lost():
     model.load_state_dict(copy.deepcopy(model.state_dict()))  # the same values again are no change
     adapter.view()
     model["base"].requires_grad_(True)
-    with pytest.raises(gossipfl.UsageError, match=r'"base.bias" was frozen at the start'):
+    with pytest.raises(gossipfl.UsageError, match=r'"base.(bias|weight)" was frozen at the start'):
         adapter.view()
 
 

@@ -122,6 +122,8 @@ class Gossip:
         for member in self._table.everyone() if gone else ():
             if member.id in gone and member.state is State.LEFT:
                 runtime.log.info("peer left", peer=member.node, peers=len(live))
+                if self._fleet.me.cut_off:  # it lingers, and may hold the last news of those we cannot call
+                    runtime.spawn(self._tell(member))
             elif member.id in gone and member.node not in names and member.node not in self._book.revoked:
                 runtime.log.warning(
                     "peer lost", peer=member.node, detail="It stopped answering. Training goes on."
