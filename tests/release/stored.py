@@ -123,4 +123,6 @@ def check_stopped_run_trains_only_what_is_left(name):
     final = load_file(state / "model.safetensors")
     assert any(not np.array_equal(final[tensor], values) for tensor, values in stored.weights.items())
     appended = (state / "metrics.csv").read_text()
-    assert appended.startswith(rows) and appended != rows
+    # New metrics add columns after the old ones.
+    old, new = rows.splitlines(), appended.splitlines()
+    assert len(new) > len(old) and all(f"{now},".startswith(f"{then},") for then, now in zip(old, new))

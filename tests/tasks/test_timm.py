@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from gossipfl.data.images.pixels import conform
 from gossipfl.data.recipe import Recipe
@@ -50,8 +51,11 @@ def test_an_image_gives_what_timms_own_preprocessing_does(timm):
 
 @pytest.mark.extras
 def test_an_offline_device_takes_the_weights_from_a_peer_and_never_trains_without(timm, start, lan, tmp_path):
-    timm.create_model("resnet18.a1_in1k", pretrained=True)  # into the cache
-    flags = ["--model", NAME, "--imgsz", 32, "--epochs", 8]
+    """So few steps leave the accuracy to chance, which `benchmarks.photos` measures."""
+    published = (
+        timm.create_model("resnet18.a1_in1k", pretrained=True).layer4[1].conv2.weight.data
+    )  # now cached
+    flags = ["--model", NAME, "--imgsz", 32, "--epochs", 3]
     cached, offline = (
         ["env", "HF_HUB_OFFLINE=1", *more, *GOSSIPFL, "run", *flags]
         for more in ([], [f"HF_HUB_CACHE={tmp_path}/none"])
@@ -67,7 +71,10 @@ def test_an_offline_device_takes_the_weights_from_a_peer_and_never_trains_withou
     ]
     assert alone.exit_code() == 1 and "No peer has them either" in alone.log
     results = [node.result() for node in nodes]
-    assert results[0]["model_sha256"] == results[1]["model_sha256"] and results[1]["metrics"]["accuracy"] == 1
+    assert results[0]["model_sha256"] == results[1]["model_sha256"]
+    final = load_file(nodes[1].state / "model.safetensors")
+    (ours,) = (tensor for name, tensor in final.items() if name.endswith("layer4.1.conv2.weight"))
+    assert 0 < (ours - published).norm() < 0.1 * published.norm()
     assert "supplied" in nodes[1].events("model taken")[0]["detail"]
     user = start(
         "user",
@@ -79,4 +86,9 @@ def test_an_offline_device_takes_the_weights_from_a_peer_and_never_trains_withou
         data[1] / "red/0.png",
         host=lan.add_host(),
     )
-    assert user.exit_code() == 0 and json.loads(user.output)["predictions"][0]["label"] == "red"
+    recipe = Recipe("images", NAME, channels=3, **{**pretrained.preprocessing(NAME), "imgsz": 32})
+    model = pretrained.build(recipe, 2, pretrained=False).eval()
+    model.load_state_dict(final)
+    pixels = conform(Image.open(data[1] / "red/0.png"), 32, 3, recipe.crop, recipe.bicubic)
+    expected = ["blue", "red"][model(models.to_input(pixels[None], "cpu")).argmax()]
+    assert user.exit_code() == 0 and json.loads(user.output)["predictions"][0]["label"] == expected
