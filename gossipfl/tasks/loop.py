@@ -170,7 +170,8 @@ class Loop:
         """Trains until the fleet's budget is spent, evaluating and recording the loss now and then."""
         # A node that enters a run in progress evaluates the model it received at once.
         due_progress, due_time = 0.0 if session.progress > 0.01 else 1 / _EVALUATIONS, 0.0
-        self._steps = 0
+        # Later rounds keep the tight clipping: a new class's gradients could wreck a trained model.
+        first_round, self._steps = not self._steps, 0
         losses: list[torch.Tensor] = []
         reported = time.monotonic() - REPORT_SECONDS / 2
         while not session.done:
@@ -183,7 +184,7 @@ class Loop:
                 due_progress = (math.floor(progress * _EVALUATIONS) + 1) / _EVALUATIONS
                 due_time = now + (time.monotonic() - now) / EVALUATION_SHARE
             length = min(session.epochs / self._epochs, 1)
-            samples, loss = self.step(progress, length, session.lr, session.skew)
+            samples, loss = self.step(progress, length, session.lr, session.skew * first_round)
             session.step(samples)
             losses.append(loss)
             if now - reported >= REPORT_SECONDS or session.done:
