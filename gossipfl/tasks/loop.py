@@ -26,6 +26,7 @@ _MAX_GRADIENT_NORM = 2.0
 # Under skew, a node's gradient is mostly a part that the others' cancel. Clipping all of them to one length
 # would silence the nodes whose classes fare worst, which cost 8 points with two classes on each of eight.
 _MAX_SKEWED_GRADIENT_NORM = 10.0
+_FEW_SAMPLES = 200
 _EVALUATIONS = 10  # in a run, at most
 EVALUATION_SHARE = 0.1  # of the time, at most
 REPORT_SECONDS = 2.0
@@ -170,8 +171,8 @@ class Loop:
         """Trains until the fleet's budget is spent, evaluating and recording the loss now and then."""
         # A node that enters a run in progress evaluates the model it received at once.
         due_progress, due_time = 0.0 if session.progress > 0.01 else 1 / _EVALUATIONS, 0.0
-        # Later rounds keep the tight clipping: a new class's gradients could wreck a trained model.
-        first_round, self._steps = not self._steps, 0
+        # Later rounds and tiny sets keep the tight clipping: they have too few steps to mend a wild one.
+        loosen, self._steps = not self._steps and self._task.samples >= _FEW_SAMPLES, 0
         losses: list[torch.Tensor] = []
         reported = time.monotonic() - REPORT_SECONDS / 2
         while not session.done:
@@ -184,7 +185,7 @@ class Loop:
                 due_progress = (math.floor(progress * _EVALUATIONS) + 1) / _EVALUATIONS
                 due_time = now + (time.monotonic() - now) / EVALUATION_SHARE
             length = min(session.epochs / self._epochs, 1)
-            samples, loss = self.step(progress, length, session.lr, session.skew * first_round)
+            samples, loss = self.step(progress, length, session.lr, session.skew * loosen)
             session.step(samples)
             losses.append(loss)
             if now - reported >= REPORT_SECONDS or session.done:
