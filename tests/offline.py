@@ -14,8 +14,10 @@ ROOT = Path(__file__).parent.parent
 
 def run_offline(lan, file, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    # Less than the caller's own limit, so that a test which hangs is named, with its stack.
+    pytest = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--timeout", "150"]
     process = lan.add_host().popen(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests" / file],
+        [*pytest, ROOT / "tests" / file],
         env={**environment, **{name: str(value) for name, value in variables.items()}},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -13,6 +13,7 @@ import threading
 import traceback
 import types
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
@@ -33,10 +34,10 @@ from gossipfl.store.model_file import ModelFile
 from gossipfl.tasks import task_data
 from gossipfl.tasks.classify.models import load_weights
 from gossipfl.tasks.devices import to_device
+from gossipfl.tasks.loader_workers import own_message, start_worker, worker_lost
 from gossipfl.tasks.loop import Task, default_optimizer
 from gossipfl.tasks.scores import Batch, score
 from gossipfl.tasks.skipping import Failure, GuardedDataset, NoSampleLoadsError, SkippingLoader
-from gossipfl.tasks.worker_errors import own_message, worker_lost
 
 _MODULE_NAME = "gossipfl_task"
 _LONE_SAMPLE = "A batch of one ends each pass, and BatchNorm refuses it. drop_last=True does the same."
@@ -297,6 +298,8 @@ def _loader(data: Any, batch: int, device: torch.device, *, shuffle: bool) -> An
     if isinstance(data, DataLoader):
         if not len(data) and hasattr(data.batch_sampler, "drop_last"):
             vars(data.batch_sampler)["drop_last"] = False  # the one short batch is all that there is
+        if getattr(data.worker_init_fn, "func", None) is not start_worker:  # it may be read again
+            data.worker_init_fn = partial(start_worker, data.worker_init_fn)
         return data
     if shuffle and batch > len(data) == 1:  # BatchNorm refuses a batch of one
         return DataLoader(data, batch_sampler=[[0, 0]])
@@ -312,6 +315,7 @@ def _loader(data: Any, batch: int, device: torch.device, *, shuffle: bool) -> An
         num_workers=workers,
         persistent_workers=shuffle and workers > 0,
         pin_memory=workers > 0,
+        worker_init_fn=partial(start_worker, None),
     )
 
 

@@ -1,5 +1,7 @@
 """A node that is told to stop while a transfer hangs."""
 
+import contextlib
+import os
 import re
 import shutil
 import signal
@@ -40,7 +42,7 @@ def weights_have_moved(*nodes):
     return any(int(count) > 200_000 for count in re.findall(r"bytes_(?:received|acked):(\d+)", sockets))
 
 
-def stop_in_mid_transfer(ours, node, how):
+def stop_in_mid_transfer(ours, node, how, *, children_too=False):
     """Returns the processes that it had started."""
     peer = node("peer", {**PATIENT, "max_bandwidth": 0.1}, target=1, **ARRAYS)  # minutes for one model
     wait_until(lambda: ours.rows() or ArrayNode(ours, Path("ours")).now()["steps"], "a step")
@@ -49,6 +51,9 @@ def stop_in_mid_transfer(ours, node, how):
     listed = Path(f"/proc/{ours.process.pid}/task/{ours.process.pid}/children")
     children = listed.read_text().split() if listed.exists() else []
     ours.process.send_signal(how)
+    for pid in children * children_too:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), how)
     ours.exit_code()
     assert ours.events("exchange failed", detail="this node is leaving") and not ours.events("exchanged")
     assert Checkpoints(ours.state / "checkpoints").newest(pytest.fail).provenance.work > 0
@@ -56,10 +61,11 @@ def stop_in_mid_transfer(ours, node, how):
     return children
 
 
-def test_sigterm_ends_a_run_with_a_checkpoint_no_children_and_a_free_port(start, node):
+@pytest.mark.parametrize("children_too", [False, True])
+def test_sigterm_ends_a_run_with_a_checkpoint_no_children_and_a_free_port(start, node, children_too):
     Path("task.py").write_text(TASK)
     ours = start("ours", *GOSSIPFL, "run", Path("task.py").absolute(), epochs=1e6, **PATIENT)
-    workers = stop_in_mid_transfer(ours, node, signal.SIGTERM)
+    workers = stop_in_mid_transfer(ours, node, signal.SIGTERM, children_too=children_too)
     # The loader's worker may print a traceback of its own, if it was handing a batch over just then.
     assert ours.exit_code() == 1 and "gossipfl: Interrupted" in ours.log
     assert not re.search(r"KeyboardInterrupt|gossipfl/.*\.py", ours.log.replace(sys.prefix, ""))

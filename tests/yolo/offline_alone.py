@@ -159,7 +159,7 @@ def test_a_worker_leaves_quietly_when_a_service_manager_signals_every_process(ru
         next(source)
         (worker,) = multiprocessing.active_children()
         os.kill(worker.pid, signal.SIGTERM)  # torch raises in this process unless the worker exits with 0
-        worker.join()
+        worker.join(60)
         exit_codes.append(worker.exitcode)
         raise KeyboardInterrupt
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gossipfl.device.out_of_memory import is_out_of_memory
 from gossipfl.errors import GossipError, UsageError
-from gossipfl.tasks.worker_errors import own_message, worker_lost
+from gossipfl.tasks.loader_workers import own_message, worker_lost
 
 
 def explain_failure(error: Exception, *, started: bool) -> GossipError | None:

@@ -10,12 +10,13 @@ from __future__ import annotations
 import copy
 import random
 import secrets
-import signal
+from functools import partial
 from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
 
+from gossipfl.tasks.loader_workers import start_worker
 from gossipfl.tasks.yolo.bridge import cpu_kernels
 from gossipfl.tasks.yolo.bridge.dataset import CheckedDataset
 from gossipfl.tasks.yolo.bridge.detectors import InitialModel, first_output, with_classes
@@ -62,7 +63,7 @@ class FleetTrainer(ultralytics.models.yolo.detect.DetectionTrainer):  # type: ig
             torch.cuda.set_device(self.device)
         cpu_kernels.hide_channels_last(self.args, self.device)
         ultralytics.engine.trainer.check_amp = _half_precision_works
-        ultralytics.data.build.seed_worker = _start_worker
+        ultralytics.data.build.seed_worker = partial(start_worker, _seed_worker)
 
     def shared_model(self) -> tuple[EmaAdapter, tuple[str, ...], str]:
         """The model's adapter, classes and recipe. They exist once `train()` has asked for a batch."""
@@ -167,12 +168,6 @@ class _LoaderProxy:
                 self._pass = iter(self._loader)
             else:
                 yield batch
-
-
-def _start_worker(index: int) -> None:
-    """systemd and torchrun signal every process, and torch raises in the node if a worker dies of it."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _seed_worker(index)
 
 
 def _half_precision_works(model: Any) -> bool:
