@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Collection, Sequence
 
 from gossipfl.data.files import list_files, suffix
@@ -40,13 +40,13 @@ def open_source(
     idx_files = [name for name in files if idx.is_idx_name(name)]
     images = [name for name in files if is_image_name(name)]
     tables = [name for name in files if is_table_name(name) or root != path]
-    if images and _is_detection_set(files):
+    if has_yolo_layout(files):
         raise UsageError(
-            f"{path} looks like a detection data set. Give --data its data.yaml, which names the classes, "
-            "or list them in a classes.txt there."
+            f"{path} is a detection data set, which only a detector can use. Give --data class folders or "
+            "tables, or train on it with --task detect."
         )
     kind = reading.recipe.kind if reading.recipe and images and tables else None
-    if idx_files or (kind == "images" if kind else _mostly_images(images, tables)):
+    if idx_files or (kind == "images" if kind else mostly_images(images, tables)):
         if reading.task != CLASSIFY:
             raise UsageError(f"--task {reading.task} is for tables, and {path} holds images.")
         if (label is not None or ignore) and not reading.scoring:
@@ -55,6 +55,11 @@ def open_source(
             )
         if idx_files:
             return idx.IdxFolder(root, idx_files, share, notes, reading)
+        if not reading.scoring:
+            notes.add(
+                "Took the folders for classes; add --task detect to learn any boxes in these files instead",
+                *_possible_labels(files, images),
+            )
         return ImageFolder(root, files, share, notes, reading)
     if not tables:
         raise UsageError(f"Found no data in {path}, only {some_quoted(files, 3)}. --data takes {_KINDS}.")
@@ -91,13 +96,22 @@ def _files_at(path: Path, notes: Notes) -> tuple[Path, list[str]]:
     return path.parent, [path.name]
 
 
-def _mostly_images(images: Sequence[str], tables: Sequence[str]) -> bool:
+def mostly_images(images: Sequence[str], tables: Sequence[str]) -> bool:
     # A folder of plots beside a table is no image set, and a list of files beside the images is no table.
     folders = {name.rpartition("/")[0] for name in images} - {""}
     return len(images) > (1 if len(folders) > 1 else 10) * len(tables)
 
 
-def _is_detection_set(files: Sequence[str]) -> bool:
+def _possible_labels(files: Sequence[str], images: Sequence[str]) -> list[str]:
+    stems = {PurePosixPath(name).stem for name in images}
+    return [
+        name
+        for name in files
+        if suffix(name) == ".json" or (suffix(name) in (".xml", ".txt") and PurePosixPath(name).stem in stems)
+    ]
+
+
+def has_yolo_layout(files: Sequence[str]) -> bool:
     # Read as class folders, YOLO's layout would give the one class "images".
     paths = [(name, name.lower().split("/")[:-1]) for name in files]
     return any("labels" in folders and suffix(name) == ".txt" for name, folders in paths) and any(

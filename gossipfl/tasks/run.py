@@ -59,7 +59,7 @@ def run(
 ) -> None:
     check_interfaces(node.interface)
     share = Share.parse(options.shard, options.split, options.seed)
-    data_yaml = find_detection_set(options.data) if options.data and not task_file else None
+    data_yaml = _detection_set(options.data, options) if options.data and not task_file else None
     if not data_yaml:
         try:
             _run_in_our_loop(task_file, share, node, options, log, callbacks)
@@ -98,7 +98,7 @@ def _run_in_our_loop(
         data = options.data
 
         def read() -> Source:
-            if undecided and (file := find_detection_set(undecided)):
+            if undecided and (file := _detection_set(undecided, options)):
                 raise _DetectionSetError(file)
             return open_source(data, label=options.label, ignore=options.ignore, share=share, reading=reading)
 
@@ -172,6 +172,11 @@ def _run_in_our_loop(
                     return
 
 
+def _detection_set(data: Path, options: TaskOptions) -> Path | None:
+    wished = _detection_wish(options, by_weights=False) is not None
+    return find_detection_set(data, boxes=wished if wished or options.task else None)
+
+
 def _detection_wish(options: TaskOptions, *, by_weights: bool) -> str | None:
     """The option that asks for a detector. With `by_weights`, a model file that holds one counts too."""
     if options.yolo:
@@ -188,7 +193,7 @@ def _detection_wish(options: TaskOptions, *, by_weights: bool) -> str | None:
 def _await_detection_set(folder: Path, need: str, log: Log) -> NoReturn:
     changed = threading.Event()
     with Watcher([folder], changed.set):
-        while not (file := find_detection_set(folder)):
+        while not (file := find_detection_set(folder, boxes=True)):
             log.warning("waiting for data", detail=f"{need} Waiting for a detection set in {folder}.")
             changed.wait()
             changed.clear()

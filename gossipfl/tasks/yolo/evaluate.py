@@ -34,7 +34,7 @@ def evaluate(
     Its rows are true classes and its columns predicted ones, as in `Figures.classes`, with the background
     last. Classes are matched by name. The boxes of one that the model lacks count as missed.
     """
-    file = find_detection_set(data_path)
+    file = find_detection_set(data_path, boxes=True)
     if file is None:
         raise UsageError(
             f"{model_path} is a detector, so --data must name a data.yaml or the like, not {data_path}."

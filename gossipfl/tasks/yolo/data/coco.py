@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, List, Optional, Sequence, Union
 
 import msgspec
+import numpy as np
 
 from gossipfl.data.files import read_bytes
-from gossipfl.data.names import tidy
+from gossipfl.data.names import quoted, tidy
 from gossipfl.data.notes import Notes
 from gossipfl.errors import UsageError
 from gossipfl.store.files import decode_text
-from gossipfl.tasks.yolo.data.listing import Entry, ImageIndex, Listing, PixelObject, divided, split_of
+from gossipfl.tasks.yolo.data.listing import Entry, Listing, PixelObject, divided, split_of
+from gossipfl.tasks.yolo.data.matching import Record, match_images
 
 MAX_BYTES = 2**29
 _Id = Union[int, str]
@@ -53,7 +56,7 @@ class _Document(msgspec.Struct):
     annotations: List[_Annotation] = []
 
 
-def read_coco(root: Path, files: Sequence[str], images: ImageIndex, notes: Notes) -> Listing:
+def read_coco(root: Path, files: Sequence[str], images: Sequence[str], notes: Notes) -> Listing:
     """Classes are matched by name, as the files of one set may number them differently."""
     documents, faults, names = {}, [], {}
     for name in files:
@@ -65,7 +68,8 @@ def read_coco(root: Path, files: Sequence[str], images: ImageIndex, notes: Notes
         raise UsageError(f"{faults[0]} Export it again.")
     for name in sorted(documents, key=lambda name: split_of(name) != "train"):
         names.update(dict.fromkeys(_class_names(documents[name]).values()))
-    ids, entries = {name: index for index, name in enumerate(names)}, []
+    ids = {name: index for index, name in enumerate(names)}
+    records, contents = [], []
     for name, document in documents.items():
         classes = {key: ids[each] for key, each in _class_names(document).items()}
         objects: dict[str, list[PixelObject]] = {str(image.id): [] for image in document.images}
@@ -79,14 +83,43 @@ def read_coco(root: Path, files: Sequence[str], images: ImageIndex, notes: Notes
             else:
                 notes.add("Skipped annotations with neither a box nor an outline", name)
         for image in document.images:
-            if path := images.find(image.file_name, name):
-                size = (image.width or 0, image.height or 0)
-                entries.append(
-                    (split_of(name), Entry(root / path, root / name, objects[str(image.id)], size))
+            records.append(Record(image.file_name, f"{image.file_name} in {name}", name))
+            contents.append((objects[str(image.id)], (image.width or 0, image.height or 0)))
+    described: dict[str, dict[str, Entry]] = defaultdict(dict)  # by image, then by file
+    for record, content, path in zip(records, contents, match_images(records, images, notes)):
+        if path:
+            described[path][record.file] = Entry(root / path, root / record.file, *content)
+    entries, class_names = [], list(names)
+    for by_file in described.values():
+        entry = _merged(list(by_file.values()), class_names, notes)
+        # A file of the whole set says nothing against one that names a split.
+        entries += [(split, entry) for split in set(map(split_of, by_file)) - {""} or {""}]
+    return divided(root, class_names, entries, notes)
+
+
+def _merged(entries: Sequence[Entry], names: Sequence[str], notes: Notes) -> Entry:
+    """One image as several files describe it. Each class comes from the file that has all its boxes."""
+    if len(entries) == 1:
+        return entries[0]
+    sized = max(entries, key=lambda entry: entry.size)
+    by_class: dict[int, dict[Path | None, list[PixelObject]]] = defaultdict(lambda: defaultdict(list))
+    for entry in entries:
+        for each in entry.objects or ():
+            by_class[each[0]][entry.label].append(each)
+    objects = []
+    for label, by_file in by_class.items():
+        boxes = {file: {tuple(np.round(box)) for _, box, _ in found} for file, found in by_file.items()}
+        fullest = max(boxes, key=lambda file: (len(boxes[file]), all(each[2] for each in by_file[file])))
+        for file in boxes:
+            if not boxes[file] <= boxes[fullest]:
+                raise UsageError(
+                    f"{fullest} and {file} give {sized.image} different boxes of {quoted(names[label])}. "
+                    "Move the file that is outdated out of the set."
                 )
-            else:
-                notes.add(f"Skipped images that {name} lists and that are not there", image.file_name)
-    return divided(root, list(names), entries, notes)
+        objects += by_file[fullest]
+    if any(len(entry.objects or ()) != len(objects) for entry in entries):
+        notes.add("Merged the boxes of files that list the same images", *(str(e.label) for e in entries))
+    return Entry(sized.image, sized.label, objects, sized.size)
 
 
 def _parse(file: Path) -> _Document:

@@ -1,47 +1,36 @@
-"""Telling a detection set from other data, and which tool has written it."""
+"""Telling a detection set from other data."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-from enum import Enum
-from pathlib import Path, PurePosixPath
-from typing import Iterable, Sequence
+from collections import defaultdict
+from pathlib import Path
+from typing import Sequence
 
-from gossipfl.data.files import SPLIT_NAMES, list_files, read_bytes, suffix
-from gossipfl.data.images.pixels import OPENCV_SUFFIXES
+from gossipfl.data.detect import has_yolo_layout, mostly_images
+from gossipfl.data.files import SPLIT_NAMES, list_files
+from gossipfl.data.names import caseless
 from gossipfl.data.notes import Notes
+from gossipfl.data.tables.table_files import is_table_name
 from gossipfl.errors import UsageError
-from gossipfl.store.files import decode_text
+from gossipfl.tasks.yolo.data.formats import list_set
+from gossipfl.tasks.yolo.data.sniffing import format_of_file, format_of_folder, images_among
 
-_NAME_LISTS = ("classes.txt", "labels.txt", "label_list.txt", "predefined_classes.txt", "_darknet.labels")
 _NO_CLASS = re.compile(
     rf"|.*(images?|imgs?|pictures|photos|frames|data|default|{'|'.join(SPLIT_NAMES)})\d*", re.I
 )
-_LOOKED_AT = 8  # files of each kind
-_HEAD_BYTES = 2**16
-# What is not read, by the ending and a mark of its files.
-_OTHER_TOOLS = (
-    (".json", r'"shapes"\s*:', "LabelMe"),
-    (".json", r'"coordinates"\s*:', "CreateML"),
-    (".json", r'"rectanglelabels"', "Label Studio"),
-    (".xml", r"<annotations>", "CVAT XML"),
-    (".csv", r"\A.*\bx_?min\b.*\by_?max\b", "CSV"),
+# Folders that say where or when their images were taken.
+_ORIGIN = re.compile(
+    r"(cam|camera|site|batch|video|clip|seq|scene|session|task|job)[ _-]?(\d+|[a-z])|\d{4}-\d\d-\d\d.*", re.I
 )
 
 
-class Format(Enum):
-    """How a set's classes and boxes are written."""
+def find_detection_set(data: Path, *, boxes: bool | None = None) -> Path | None:
+    """The file or folder to read, if --data names a detection set. Raises UsageError for an unknown kind.
 
-    YAML = "data.yaml"
-    COCO = "COCO JSON"
-    VOC = "Pascal VOC"
-    NAMED = "YOLO labels with a list of names, as in darknet"
-
-
-def find_detection_set(data: Path) -> Path | None:
-    """The file or folder to read, if --data names a detection set. Raises UsageError for an unknown kind."""
+    `boxes` is whether the user asks for detection, which decides for class folders that come with boxes.
+    """
     if not os.path.isdir(data):
         return data if format_of_file(data) else None
     for name in ("data.yaml", "data.yml", "dataset.yaml"):
@@ -51,68 +40,51 @@ def find_detection_set(data: Path) -> Path | None:
         files = list_files(data, Notes())
     except UsageError:
         return None  # the other readers say why
-    folders = {PurePosixPath(name).parent.name for name in images_among(files)}
-    class_folders = [folder for folder in folders if not _NO_CLASS.fullmatch(folder)]
-    if len(class_folders) > 1 and not any(suffix(name) == ".names" for name in files):
-        return None  # a classifier's set may come with boxes too
+    folders = {_class_folder(name.split("/")) for name in images_among(files)}
+    may_classify = not boxes and len(folders - {""}) > 1 and not has_yolo_layout(files)
+    if may_classify and (boxes is False or _are_classes(folders - {""}, data, files)):
+        return None
     return data if format_of_folder(data, files) else None
 
 
-def format_of_file(file: Path) -> Format | None:
-    ending = suffix(file.name)
-    if ending in (".yaml", ".yml"):
-        return Format.YAML
-    if not os.path.isfile(file):
-        return None
-    if is_name_list(file.name) and (ending != ".txt" or file.name.lower() == "classes.txt"):
-        return Format.NAMED if ending != ".names" or images_among(list_files(file.parent, Notes())) else None
-    if ending == ".data" and re.search(r"(?m)^\s*(names|train)\s*=", _head(file)):
-        return Format.NAMED
-    if ending == ".xml" and "<annotation>" in _head(file):
-        raise UsageError(f"{file} is one image's part of a Pascal VOC set. Give --data the set's folder.")
-    return Format.COCO if is_coco(file) else None
+def _class_folder(path: Sequence[str]) -> str:
+    """The folder that a classifier would take for an image's class, if its name could be one."""
+    folders = path[:-1]
+    below_split = (below for above, below in zip(folders[:3], folders[1:]) if above.lower() in SPLIT_NAMES)
+    folder = next(below_split, folders[0] if folders else "")
+    return "" if _NO_CLASS.fullmatch(folder) else folder
 
 
-def format_of_folder(root: Path, files: Sequence[str]) -> Format | None:
-    stems = {PurePosixPath(name).stem for name in images_among(files)}
-    if not stems:
-        return None
-    if any(is_coco(root / name) for name in _first(files, ".json")):
-        return Format.COCO
-    if any(re.search(r"<annotation[\s>]", _head(root / name)) for name in _first(files, ".xml")):
-        return Format.VOC
-    beside = (name for name in files if PurePosixPath(name).stem in stems)
-    if any(re.match(r"\s*\d+(\s+[-\d.,e]+){4}", _head(root / name)) for name in _first(beside, ".txt", 200)):
-        return Format.NAMED
-    for ending, mark, tool in _OTHER_TOOLS:
-        for name in _first(files, ending):
-            if re.search(mark, _head(root / name)):
-                raise UsageError(
-                    f"{root} is a detection set in {tool} format, going by {name}. gossipfl does not "
-                    "read that: export it as YOLO, COCO JSON or Pascal VOC."
-                )
-    return None
+def _are_classes(folders: set[str], data: Path, files: Sequence[str]) -> bool:
+    """A classifier's set may come with boxes too, so folders are classes unless something says otherwise."""
+    origins = all(map(_ORIGIN.fullmatch, folders))
+    try:
+        listing = list_set(data, Notes())
+    except UsageError:
+        return not origins
+    images, root = images_among(files), os.path.abspath(data)
+    if not mostly_images(images, list(filter(is_table_name, files))):
+        return False  # the label files would be read as tables
+    labelled = [entry for entry in (*listing.train, *listing.val) if entry.label]
+    shown: dict[str, set[int]] = defaultdict(set)
+    for entry in labelled:
+        folder = _class_folder(entry.image.relative_to(root).parts)
+        shown[folder].update(each[0] for each in entry.objects or ())
+    if set(shown) == {""}:
+        return False  # the folders hold masks or previews, as in Pascal VOC's own layout
+    if _named_alike(folders, listing.names):
+        return True
+    # healthy/ and sick/ may have a box round each leaf, but hardly boxes of several other classes.
+    other_classes = any(len(ids) > 1 for ids in shown.values()) or any(e.objects is None for e in labelled)
+    return not (origins or (other_classes and 2 * len(labelled) > len(images)))
 
 
-def images_among(files: Iterable[str]) -> list[str]:
-    return [name for name in files if suffix(name) in OPENCV_SUFFIXES]
+def _named_alike(folders: set[str], names: Sequence[str]) -> bool:
+    """By the words that tell folders apart: "dog" names dogs/ or 02-Dog/, not dog_day/ beside dog_night/."""
+    words = [_words(folder) for folder in folders]
+    telling = _words(" ".join(names)) - set.intersection(*words)
+    return 2 * sum(not each.isdisjoint(telling) for each in words) >= len(words)
 
 
-def is_name_list(name: str) -> bool:
-    return suffix(name) == ".names" or PurePosixPath(name).name.lower() in _NAME_LISTS
-
-
-def is_coco(file: Path) -> bool:
-    marks = r'"(images|annotations|categories|licenses)"\s*:\s*\['
-    head = _head(file) if suffix(file.name) == ".json" else ""
-    return head.lstrip().startswith("{") and bool(re.search(marks, head))
-
-
-def _first(files: Iterable[str], ending: str, most: int = _LOOKED_AT) -> list[str]:
-    return [name for name in files if suffix(name) == ending][:most]
-
-
-def _head(file: Path) -> str:
-    with contextlib.suppress(UsageError):
-        return decode_text(read_bytes(file, _HEAD_BYTES))
-    return ""
+def _words(text: str) -> set[str]:
+    return {word.rstrip("s") for word in re.findall(r"[^\W_]+", caseless(text))}

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Sequence
 
 from gossipfl.data.files import list_files, suffix
-from gossipfl.data.names import some
+from gossipfl.data.names import some, tidy
 from gossipfl.data.notes import Notes
 from gossipfl.errors import UsageError
 from gossipfl.tasks.yolo.data import paths
 from gossipfl.tasks.yolo.data.coco import read_coco
 from gossipfl.tasks.yolo.data.data_yaml import read_data_yaml
-from gossipfl.tasks.yolo.data.finding import (
+from gossipfl.tasks.yolo.data.listing import Entry, Listing, divided, split_of
+from gossipfl.tasks.yolo.data.matching import Record, match_images
+from gossipfl.tasks.yolo.data.sniffing import (
     Format,
     format_of_file,
     format_of_folder,
@@ -22,7 +27,6 @@ from gossipfl.tasks.yolo.data.finding import (
     is_coco,
     is_name_list,
 )
-from gossipfl.tasks.yolo.data.listing import Entry, ImageIndex, Listing, divided, split_of
 from gossipfl.tasks.yolo.data.voc import read_voc
 
 # Such a file is read whatever it looks like, so that a damaged split is reported and not left out.
@@ -44,15 +48,15 @@ def list_set(data: Path, notes: Notes, *, only_val: bool = False) -> Listing:
             if (_COCO_NAME.search(name) or is_coco(root / name))
             and Path(os.path.abspath(data)) in (root, root / name)
         ]
-        listing = read_coco(root, named, ImageIndex(images), notes)
+        listing = read_coco(root, named, images, notes)
     elif kind is Format.VOC:
-        listing = read_voc(root, files, ImageIndex(images), notes)
+        listing = read_voc(root, files, images, notes)
     elif kind is Format.NAMED:
         listing = _list_named(data, root, files, notes)
     else:
         raise UsageError(f"{data} holds no labelled images.")
     if not listing.train:
-        raise UsageError(" ".join([f"None of the images of {data} is there.", *notes.lines()]))
+        raise UsageError(" ".join([f"None of the labels of {data} has its image.", *notes.lines()]))
     return listing
 
 
@@ -68,8 +72,12 @@ def _root(data: Path) -> Path:
 
 def _list_yaml(file: Path, notes: Notes, only_val: bool) -> Listing:
     found = read_data_yaml(file)
-    wanted = (() if only_val and found.val else found.train, found.val)
-    (train_roots, train), (val_roots, val) = (paths.find_images(found, entries, notes) for entries in wanted)
+    optional = only_val and bool(found.val)
+    train_roots: list[Path] = []
+    train: list[Path] = []
+    with contextlib.suppress(UsageError) if optional else contextlib.nullcontext():
+        train_roots, train = paths.find_images(found, found.train, Notes() if optional else notes)
+    val_roots, val = paths.find_images(found, found.val, notes)
     train_entries, val_entries = (
         [Entry(each, paths.label_file(each)) for each in part] for part in (train, val)
     )
@@ -92,21 +100,50 @@ def _list_named(data: Path, root: Path, files: Sequence[str], notes: Notes) -> L
             f"{root} looks like a detection data set, and nothing names its classes. "
             "List them in a classes.txt there, one to a line, or give --data its data.yaml."
         )
-    names = paths.listed_lines(root / names_file)
-    if not names:
-        raise UsageError(f"{root / names_file} is empty. List the classes in it, one to a line.")
     images = images_among(files)
-    index, listed = ImageIndex(images), {}
+    listed = {}
     for split in ("valid", "train"):
         if file := by_base.get(settings.get(split, "")):
-            listed.update(
-                dict.fromkeys((index.find(line, file) for line in paths.listed_lines(root / file)), split)
-            )
-    entries = [
-        (
-            listed.get(name) or split_of(str(PurePosixPath(name).parent)),
-            Entry(root / name, paths.label_file(root / name)),
+            lines = dict.fromkeys(paths.listed_lines(root / file))
+            records = [Record(line, f"{line} in {file}", file) for line in lines]
+            listed.update(dict.fromkeys(match_images(records, images, notes), split))
+    names, entries = _with_nearest_lists(
+        [Entry(root / name, paths.label_file(root / name)) for name in images],
+        [root / name for name in (names_file, *lists)],
+    )
+    splits = (listed.get(name) or split_of(str(PurePosixPath(name).parent)) for name in images)
+    return divided(root, names, list(zip(splits, entries)), notes)
+
+
+def _with_nearest_lists(entries: Sequence[Entry], lists: Sequence[Path]) -> tuple[list[str], list[Entry]]:
+    """labelImg writes a list into each folder, in that folder's order. The first list leads the names."""
+    by_folder = {file.parent: file for file in reversed(lists)}
+
+    @functools.lru_cache(maxsize=None)
+    def nearest(*folders: Path) -> Path | None:
+        above = [each for folder in folders for each in (folder, *folder.parents) if each in by_folder]
+        return by_folder[max(above, key=lambda each: len(each.parts))] if above else None
+
+    chosen = [nearest(each.label.parent, each.image.parent) if each.label else lists[0] for each in entries]
+    read = {file: _names_in(file) for file in dict.fromkeys([lists[0], *chosen]) if file}
+    names = list(read[lists[0]])
+    ids = {name: index for index, name in enumerate(names)}
+    class_ids: dict[Path | None, Sequence[int]] = {None: ()}
+    for file, own in read.items():
+        for name in own:
+            if ids.setdefault(name, len(names)) == len(names):
+                names.append(name)
+        # A list may repeat a name, so one that agrees keeps its ids.
+        class_ids[file] = range(len(own)) if own == names[: len(own)] else [ids[name] for name in own]
+    if None in chosen and (odd := [file for file, own in read.items() if own != names[: len(own)]]):
+        raise UsageError(
+            f"{lists[0]} and {odd[0]} list different classes, and {entries[chosen.index(None)].label} lies "
+            "below neither. Copy the list that it was labelled with into its folder."
         )
-        for name in images
-    ]
-    return divided(root, names, entries, notes)
+    return names, [replace(each, class_ids=class_ids[file]) for each, file in zip(entries, chosen)]
+
+
+def _names_in(file: Path) -> list[str]:
+    if names := paths.listed_lines(file):
+        return list(map(tidy, names))
+    raise UsageError(f"{file} is empty. List the classes in it, one to a line.")

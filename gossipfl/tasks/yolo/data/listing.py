@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import re
-from collections import defaultdict
 from dataclasses import dataclass
-from itertools import takewhile
-from pathlib import Path, PurePosixPath
-from typing import Iterable, Sequence, Tuple
+from pathlib import Path
+from typing import Sequence, Tuple
 
 from gossipfl.data.files import SPLIT_NAMES, TRAIN_NAMES, validation_name
 from gossipfl.data.names import tidy
@@ -27,6 +24,7 @@ class Entry:
     label: Path | None = None  # the file that describes it
     objects: Sequence[PixelObject] | None = None
     size: tuple[float, float] = (0, 0)  # the width and height to which the objects refer, if that is stated
+    class_ids: Sequence[int] = ()  # the set's id for each of the label file's, if it has a list of its own
 
 
 @dataclass(frozen=True)
@@ -38,33 +36,6 @@ class Listing:
     val: list[Entry]
     train_from: str
     val_from: str = ""
-
-
-class ImageIndex:
-    """Finds an image by a path that was written on another machine."""
-
-    def __init__(self, images: Iterable[str]) -> None:
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
-        for name in images:
-            self._by_stem[tidy(PurePosixPath(name).stem).casefold()].append(name)
-
-    def find(self, written: str, near: str) -> str | None:
-        """Of several, the one whose path ends most like it, and then the nearest to the file `near`."""
-        path = PurePosixPath(written.replace("\\", "/"))
-
-        def likeness(name: str) -> tuple[int, bool, int]:
-            parts = PurePosixPath(name).parts
-            ending = _shared(parts[::-1], path.parts[::-1])
-            return ending, split_of(name) == split_of(near), _shared(parts, near.split("/"))
-
-        stems = (tidy(stem).casefold() for stem in (path.stem, path.name))
-        return max(
-            (name for stem in stems for name in self._by_stem.get(stem, ())), key=likeness, default=None
-        )
-
-
-def _shared(a: Sequence[str], b: Sequence[str]) -> int:
-    return sum(takewhile(bool, map(operator.eq, a, b)))
 
 
 def split_of(name: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Container, Sequence
 
@@ -62,7 +62,7 @@ class DetectionReader:
         train = self._usable(found.train, found.names, background, notes, "training")
         if found.val:
             val = self._usable(found.val, found.names, background, notes, "validation")
-            val, seen = _without_copies(val, train, notes)
+            val, seen = _without_copies(val, {image.picture_id for image in train}, notes)
         else:
             val = [image for image in train if _is_held_out(image)]
             if (
@@ -97,7 +97,12 @@ class DetectionReader:
         if not found.val:
             whole = self.read()
             return whole.classes, whole.val, whole.notes
-        return found.names, self._usable(found.val, found.names, None, notes, "validation"), notes
+        trained = set()
+        for entry in found.train:
+            with contextlib.suppress(OSError):  # then it was not trained on
+                trained.add(_hashed(entry.image).digest())
+        val = self._usable(found.val, found.names, None, notes, "validation")
+        return found.names, _without_copies(val, trained, notes)[0], notes
 
     def _usable(
         self,
@@ -142,6 +147,8 @@ class DetectionReader:
         return images
 
     def _labels(self, entry: Entry, picture: _Picture, classes: int) -> labels.Labels:
+        classes = len(entry.class_ids) or classes
+
         def read(file: Path | None) -> labels.Labels:
             return labels.parse_labels(read_bytes(file, labels.MAX_BYTES + 1) if file else b"", classes)
 
@@ -153,7 +160,13 @@ class DetectionReader:
                 )
             return labels.from_pixels(entry.objects, *(stated if min(stated) > 0 else (width, height)))
         found = self._reading.cached(entry.label, read) if entry.label else read(None)
-        return found if found.boxes[:, 0].max(initial=0) < classes else read(entry.label)  # a class has gone
+        if found.boxes[:, 0].max(initial=0) >= classes:  # a class has gone
+            found = read(entry.label)
+        if not entry.class_ids:
+            return found
+        boxes = found.boxes.copy()
+        boxes[:, 0] = [entry.class_ids[int(label)] for label in boxes[:, 0]]
+        return replace(found, boxes=boxes)
 
 
 def _checked_picture(path: Path) -> _Picture:
@@ -164,11 +177,15 @@ def _checked_picture(path: Path) -> _Picture:
         with contextlib.suppress(Exception):  # damaged EXIF data is no reason to lose a good image
             if image.getexif().get(_EXIF_ORIENTATION) in _ROTATED_90:
                 width, height = height, width
-        with path.open("rb") as file:
-            sha256 = hashlib.sha256(file.read(_HASHED_BYTES))
+        sha256 = _hashed(path)
     if kind == "GIF" or min(width, height) < _MIN_SIDE:
         raise pixels.UnreadableImage("a GIF" if kind == "GIF" else f"under {_MIN_SIDE} pixels")
     return _Picture((height, width), sha256)
+
+
+def _hashed(image: Path) -> Any:
+    with image.open("rb") as file:
+        return hashlib.sha256(file.read(_HASHED_BYTES))
 
 
 def _labelled(
@@ -184,10 +201,9 @@ def _labelled(
 
 
 def _without_copies(
-    val: list[LabelledImage], train: list[LabelledImage], notes: Notes
+    val: list[LabelledImage], trained: Container[bytes], notes: Notes
 ) -> tuple[list[LabelledImage], bool]:
     """The images to score on, and whether they have to be training images."""
-    trained = {image.picture_id for image in train}
     copies = [str(image.path) for image in val if image.picture_id in trained]
     rest = [image for image in val if image.picture_id not in trained]
     if any(len(image.boxes) for image in rest):
