@@ -248,6 +248,8 @@ def test_coco_files_of_one_image_add_up_and_a_named_split_holds(tmp_path):
     shown, warnings = shown_in(tmp_path)
     assert shown == {"images": {"car dog person"}} and "Merged" in warnings
     assert [each.path.name for each in read(tmp_path).train] == paths[:3]
+    write(tmp_path / "test.json", "")
+    assert "not COCO: test.json" in shown_in(tmp_path)[1]
     write_coco(tmp_path / "old.json", {paths[0]: ["car"]}, left=20)
     assert 'different boxes of "car"' in refusal(read, tmp_path)
 

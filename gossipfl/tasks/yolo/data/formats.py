@@ -48,6 +48,9 @@ def list_set(data: Path, notes: Notes, *, only_val: bool = False) -> Listing:
             if (_COCO_NAME.search(name) or is_coco(root / name))
             and Path(os.path.abspath(data)) in (root, root / name)
         ]
+        if os.path.isdir(data):  # a damaged val.json would otherwise change the split in silence
+            unread = sorted({name for name in files if suffix(name) == ".json"} - set(named))
+            notes.add("Skipped JSON files that are not COCO", *unread)
         listing = read_coco(root, named, images, notes)
     elif kind is Format.VOC:
         listing = read_voc(root, files, images, notes)

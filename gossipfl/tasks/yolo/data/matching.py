@@ -116,7 +116,7 @@ def _key(name: str) -> str:
 
 def _words(paths: Iterable[str]) -> _Words:
     """Each folder's name, its pieces and its split: instances_val2017 meets val2017/ and valid/."""
-    words = set()
+    words: set[str] = set()
     for name in {_key(name) for path in paths for name in path.split("/")}:
         words.update((name, split_of(name), *re.split(r"[\W_]+", name)))
     return frozenset(_SHORT_SPLITS.get(word, word) for word in words if word)
