@@ -2,7 +2,7 @@
 
 A new sample's side follows from a hash, so that it survives even the loss of the state folder. What was
 decided is stored too, by a hash of the sample's content, because three rules depend on the other samples:
-identical ones stay together, each class has some to train on, and each class that can spare one has a score.
+copies stay together, each class has some to train on, and each class that can spare one has a score.
 """
 
 from __future__ import annotations
@@ -53,12 +53,34 @@ def drawn(keys: Array) -> Array:
     return np.asarray(keys % np.uint64(HELD_OUT_ONE_IN) == 0)
 
 
-def complete(keys: Array, labels: Array, sides: Array, proposed: Array) -> Array:
-    """The mask of held-out samples: `sides` where they are known, and else as proposed, within the rules."""
-    new = sides == NEW
+def among(keys: Array, others: Array) -> Array:
+    """`np.isin`, by sorting: NumPy's own builds a hash table, which slows down once it outgrows the cache."""
+    found, order, known = np.zeros(len(keys), bool), np.argsort(keys), np.sort(others)
+    if len(known):
+        found[order] = known[np.searchsorted(known[:-1], keys[order])] == keys[order]
+    return found
+
+
+def inherited(sides: Array, origins: Array | None) -> Array:
+    """`sides`, where a new sample follows the others of its origin. If they are divided, it is trained on."""
+    if origins is None:
+        return sides
+    trained, held = (among(origins, origins[sides == side]) for side in (TRAINED, HELD))
+    return np.select([sides != NEW, trained, held], [sides, TRAINED, HELD], NEW)
+
+
+def complete(keys: Array, labels: Array, sides: Array, proposed: Array, origins: Array | None) -> Array:
+    """The mask of held-out samples: `sides` where they are known, and else as proposed, within the rules.
+
+    `origins` has one index for all samples that were made from one original, as a photo's augmented copies.
+    """
     _, first, group, copies = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     common = copies >= max(_COMMON_COPIES, (_COMMON_WEIGHT * len(keys)) ** 0.5)
-    leader = np.where(common[group] | ~new[first[group]], np.arange(len(keys)), first[group])
+    leader = np.where(common[group] | (sides != NEW)[first[group]], np.arange(len(keys)), first[group])
+    if origins is not None:
+        leader = _connected(leader, origins)
+        sides = inherited(sides, leader)
+    new = sides == NEW
     held = np.where(new, proposed[leader], sides == HELD)
 
     def count(mask: Array) -> Array:
@@ -68,7 +90,7 @@ def complete(keys: Array, labels: Array, sides: Array, proposed: Array) -> Array
         candidates = np.flatnonzero(new & (labels == label))
         held[leader == leader[candidates[np.argmin(keys[candidates])]]] = True
     untrained = new & (count(~held) == 0)[labels]
-    return np.asarray(held & ~np.isin(leader, leader[untrained]))
+    return np.asarray(held & ~among(leader, leader[untrained]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +111,7 @@ class HoldOut:
         return np.where((own < end) | together, held[np.where(own < end, own, start)], NEW)
 
     def updated(self, keys: Array, held: Array) -> HoldOut:
-        absent = np.flatnonzero(~np.isin(self.keys, keys))[:MAX_ABSENT]
+        absent = np.flatnonzero(~among(self.keys, keys))[:MAX_ABSENT]
         return HoldOut(np.concatenate([keys, self.keys[absent]]), np.concatenate([held, self.held[absent]]))
 
     def write(self, path: Path) -> None:
@@ -124,6 +146,19 @@ class _Stored(msgspec.Struct):
 def _copy_numbers(keys: Array) -> Array:
     """How many equal keys come before each."""
     order = np.argsort(keys, kind="stable")
-    numbers = np.empty(len(keys), np.int64)
-    numbers[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    numbers, ordered = np.empty(len(keys), np.int64), keys[order]
+    numbers[order] = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
     return numbers
+
+
+def _connected(*groupings: Array) -> Array:
+    """For each sample, the first one to which a chain of shared groups leads."""
+    leader = np.arange(len(groupings[0]))
+    while True:
+        before = leader
+        for groups in groupings:
+            first = np.full(len(leader), len(leader))
+            np.minimum.at(first, groups, leader)
+            leader = first[groups]
+        if np.array_equal(leader, before):
+            return leader

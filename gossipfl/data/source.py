@@ -11,7 +11,7 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-from gossipfl.data.holdout import TRAINED, HoldOut, complete, mixed, numbered
+from gossipfl.data.holdout import TRAINED, HoldOut, among, complete, inherited, mixed, numbered
 from gossipfl.data.names import counted, fold, name_hash, quoted, some_quoted, union_classes
 from gossipfl.data.notes import Notes
 from gossipfl.data.recipe import Recipe
@@ -20,7 +20,8 @@ from gossipfl.errors import UsageError
 from gossipfl.protocol.records import check_classes
 from gossipfl.weights.tensor_bytes import Array
 
-_COPIED, _MANY_ROWS = 0.95, 20
+_COPIED, _MANY_ROWS = 0.95, 20  # with this share of copies among this many rows, nothing is held out
+_CHANCE_FACTOR, _CHANCE_ROWS = 2, 3  # by how much chance may exceed the expected number of equal rows
 KIND_IN_WORDS = {"images": "images", "table": "a table"}
 
 
@@ -45,6 +46,8 @@ class Source(ABC):
     _samples: str  # in words
     _train: Array
     _val: Array
+    _held: Array  # a mask over the validation side, of which `_val` may leave copies out
+    _origins: Array | None = None  # see `complete`
     _seen = False
 
     def __init__(self, path: Path, labels: Sequence[str], share: Share, notes: Notes) -> None:
@@ -52,6 +55,7 @@ class Source(ABC):
         self._share, self.warnings = share, notes
         self._given: tuple[Array, str] | None = None  # the user's own validation set, and its name
         self._reported = Notes()
+        self._overlap = Notes()  # of the latest division, as only the one that is loaded counts
         self._label_names = union_classes([labels])  # only the empty one, for a task with no classes
         self.classes = tuple(filter(None, self._label_names))
         check_classes(self.classes, str(path))
@@ -96,15 +100,16 @@ class Source(ABC):
         else:
             sides = earlier.sides(self._keys)
             proposed, how = self._propose(sides)
-            held = complete(self._keys, self._labels, sides, proposed)
+            held = complete(self._keys, self._labels, sides, proposed, self._origins)
+        self._hold_out(held, self._keys[~held])
         self._take_share(held, how)
         self._check_held_out(held)
         return (earlier or HoldOut()).updated(self._keys, held)
 
     def select_for_scoring(self, earlier: HoldOut | None, recipe: Recipe) -> str:
         """Holds out what a model should be scored on, given its run's hold-out, and says what that is."""
-        self._keys = self._hashes(recipe)
-        held = (earlier or HoldOut()).sides(self._keys) != TRAINED
+        self._keys, stored = self._hashes(recipe), earlier or HoldOut()
+        held = inherited(stored.sides(self._keys), self._origins) != TRAINED
         if self._given:
             held, used = self._given[0], f"the validation set, {self._given[1]}"
         elif not held.any():
@@ -115,12 +120,17 @@ class Source(ABC):
             used = "all, none of which the run has trained on here"
         else:
             used = "all; any that the model was trained on flatter the scores"
-        self._train, self._val = np.empty(0, np.int64), np.flatnonzero(held)
-        return used
+        trained, beside = stored.keys[~stored.held], self._keys[~held]
+        self._hold_out(held, np.concatenate([trained, beside[~among(beside, trained)]]))
+        self._train = np.empty(0, np.int64)
+        if copies := int(held.sum()) - len(self._val):
+            used += f", less {counted(copies, 'training sample')}"
+        return used + ", which repeats the training set and so flatters the scores" * self._seen
 
     def load(self, recipe: Recipe, classes: Sequence[str]) -> Data:
         """The samples as the recipe wants them, with labels that index `classes`."""
         self.check_fits(recipe)
+        self.warnings.merge(self._overlap)
         y = self._positions_in(classes)[self._labels] if self.classes else self._labels
         return replace(self._load(recipe, y), seen=self._seen)
 
@@ -141,7 +151,6 @@ class Source(ABC):
     def _take_share(self, held: Array, held_from: str) -> None:
         share, samples = self._share, self._samples
         rest = np.flatnonzero(~held)
-        self._val = np.flatnonzero(held)
         self._train = rest[share.take(self._labels[rest])]
         self.description = f"{len(self._train):,} {samples}"
         self.description += f" in {counted(len(self.classes), 'class')}" if self.classes else ""
@@ -159,20 +168,34 @@ class Source(ABC):
             "These held-out classes have no training sample here; check the spelling, if no peer has them",
             *(quoted(self._label_names[label]) for label in untrained),
         )
-        copies, self._seen = np.isin(self._keys[self._val], self._keys[~held]), False
-        if not (self._given and copies.any()):
+
+    def _hold_out(self, held: Array, trained: Array) -> None:
+        """Chooses the samples to score. The user's own validation set loses its copies of `trained` keys."""
+        self._held, self._val, self._seen, self._overlap = held, np.flatnonzero(held), False, Notes()
+        if not self._given:
+            if self._origins is not None and among(self._origins[held], self._origins[~held]).any():
+                self._overlap.add(
+                    "Copies of held-out photos were trained on; for true scores, start anew with --fresh",
+                    str(self.path),
+                )
+            return
+        keys = self._keys[held]
+        copies = among(keys, trained)
+        if not copies.any():
             return
         # Equal rows are natural in a table of few values. Equal images never are.
-        copied_table = copies.mean() > _COPIED and len(np.unique(self._keys[self._val])) >= _MANY_ROWS
+        table = self.kind == "table"
+        copied = not table or _beyond_chance(copies, trained)
+        copied_table = table and copies.mean() > _COPIED and len(np.unique(keys)) >= _MANY_ROWS
         where = f"{np.count_nonzero(copies):,} of {len(copies):,} in {self._given[1]}"
-        if copies.all() if self.kind == "images" else copied_table:
+        if copied_table or (copied and copies.all()):
             self._seen = True
-            self.warnings.add(
+            self._overlap.add(
                 "Validation samples are training samples too, which flatters every score", where
             )
-        elif self.kind == "images":
-            self._val = self._val[~copies]
-            self.warnings.add("Left out validation images that are training images too", where)
+        elif copied:
+            self._val, samples = self._val[~copies], "rows" if table else "images"
+            self._overlap.add(f"Left out validation {samples} that are training {samples} too", where)
 
     def _positions_in(self, classes: Sequence[str]) -> Array:
         exact = {name: i for i, name in enumerate(classes)}
@@ -184,7 +207,7 @@ class Source(ABC):
 
     def _fingerprint(self, samples: Array, content: Iterable[bytes]) -> str:
         """Of what the samples hold and their classes' names: not of paths, the recipe or the class list."""
-        names = "\0".join(self._label_names[label] for label in self._labels[samples].tolist())
+        names = "\0".join(np.array(self._label_names, object)[self._labels[samples]])
         digest = hashlib.sha256(names.encode("utf-8", "replace"))
         for piece in content:
             digest.update(piece)
@@ -193,6 +216,13 @@ class Source(ABC):
     def _sample_ids(self, samples: Array) -> Array:
         names = np.array([name_hash(fold(name)) for name in self._label_names], np.uint64)
         return numbered(mixed(self._keys[samples], names[self._labels[samples]]))
+
+
+def _beyond_chance(copies: Array, trained: Array) -> bool:
+    """A new row equals a training row about as often as a training row equals another (Good-Turing)."""
+    counts = np.unique(trained, return_counts=True)[1]
+    expected = len(copies) * counts[counts > 1].sum() / len(trained)
+    return bool(np.count_nonzero(copies) > _CHANCE_FACTOR * expected + _CHANCE_ROWS)
 
 
 def usual_spellings(classes: Iterable[str], notes: Notes) -> dict[str, str]:

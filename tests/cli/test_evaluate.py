@@ -84,6 +84,25 @@ def test_a_folder_of_one_class_and_an_idx_test_set_alone_are_scored():
     assert [sum(row) for row in found["confusion_matrix"]] == [1, 2]
 
 
+@pytest.mark.parametrize("trained_on", ["set/train", "elsewhere"])
+def test_validation_images_that_were_trained_on_are_left_out(model, trained_on):
+    recipe = Recipe("images", "linear", 8, 1)
+    save_model(model, build_model(recipe, 2), "01", recipe)
+    for shade in range(4):
+        picture(Path(f"{trained_on}/{shade % 2}/{shade}.png"), shade)
+        picture(Path(f"set/train/{shade % 2}/other{shade}.png"), 100 + shade)
+    for shade in range(6):
+        picture(Path(f"set/val/{shade % 2}/{shade}.png"), shade)
+    if trained_on == "elsewhere":
+        keys = open_source(Path(trained_on)).divide(HoldOut()).keys
+        HoldOut(keys, np.zeros(4, bool)).write(model.with_name(HOLD_OUT_FILE))
+    found = report("--data", "set")
+    assert found["samples"] == 2 and "less 4 training samples" in found["used"]
+    for shade in (4, 5):
+        Path(f"set/val/{shade % 2}/{shade}.png").unlink()
+    assert "flatters" in report("--data", "set")["used"]
+
+
 def test_data_that_does_not_fit_is_refused():
     picture(Path("folder/low/a.png"))
     assert "--data" in refused("evaluate")

@@ -9,7 +9,7 @@ from gossipfl.data import holdout
 from gossipfl.data.detect import open_source
 from gossipfl.data.holdout import HELD, NEW, TRAINED, HoldOut
 from gossipfl.data.images.idx import write_idx
-from tests.tasks.helpers import picture, recipe_of, refusal, write
+from tests.tasks.helpers import noted, picture, recipe_of, refusal, write
 
 
 class Device:
@@ -70,6 +70,40 @@ def test_images_keep_their_side_when_relabelled_renamed_and_copied(tmp_path):
     shutil.copytree(tmp_path / "d/b", tmp_path / "d/b/again")
     (tmp_path / "d/a").rename(tmp_path / "d/c")
     assert len(device.read().train_y) > len(moved.train_y)
+
+
+def photo_sides(folder, hold_out):
+    """The source, its sides, and the photos trained on and held out. A photo's number is its shade of red."""
+    source = open_source(folder)
+    hold_out = source.divide(hold_out, recipe_of(source))
+    data = source.load(recipe_of(source), source.classes)
+    return source, hold_out, set(data.train_x[:, 0, 0, 0]), set(data.val_x[:, 0, 0, 0])
+
+
+def write_copies(folder, photos, copies, name="{}_jpg.rf.{}.png"):
+    for i in range(photos):
+        for copy in copies:
+            picture(folder / "ab"[i % 2] / name.format(i, copy), (i, copy + 1, 0), mode="RGB")
+
+
+@pytest.mark.parametrize("photos", [4, 40])
+def test_roboflows_copies_of_a_photo_stay_together(tmp_path, photos):
+    write_copies(tmp_path, photos, range(3))
+    shutil.copy(tmp_path / "a/0_jpg.rf.1.png", tmp_path / "a/2_jpg.rf.9.png")
+    source, _, trained, held = photo_sides(tmp_path, HoldOut())
+    assert held and not trained & held and not source.notes
+
+
+def test_a_new_copy_joins_its_photo_and_a_placed_one_keeps_its_side(tmp_path):
+    write_copies(tmp_path, 40, [0], "{}-{}.png")
+    _, stored, trained, held = photo_sides(tmp_path, HoldOut())
+    for path in list(tmp_path.glob("*/*")):
+        path.unlink()
+    write_copies(tmp_path, 40, range(3))
+    assert photo_sides(tmp_path, stored)[2:] == (trained, held)
+    source, divided, trained, held = photo_sides(tmp_path, None)
+    assert trained & held and noted(source, "Copies of held-out photos", "--fresh")
+    assert np.array_equal(photo_sides(tmp_path, divided)[1].held, divided.held)
 
 
 def write_rows(folder, count, classes):

@@ -73,6 +73,7 @@ class ImageFolder(Source):
             )
         self._paths, self._depth = [paths[i] for i in kept], depth
         self._files = [found[i] for i in kept]
+        self._photos, self._origins = _photos(["/".join(path[depth + 1 :]) for path in self._paths])
         self._given = (np.array(kept) >= len(train), f"{val[0][depth - 1]}/") if val else None
         sizes, self._channels = self._probe()
         self._size = statistics.median_high(max(size) for size in sizes)
@@ -88,14 +89,11 @@ class ImageFolder(Source):
 
     def _propose(self, sides: Array) -> tuple[Array, str]:
         # By the name within the class, which stays when an image is relabelled, or saved anew.
-        return self._drawn_by_name(self._depth + 1), "by file name"
+        return _drawn_by_name(self._photos), "by file name"
 
     def _released_hold_out(self) -> Array:
-        held = self._drawn_by_name(self._depth)
+        held = _drawn_by_name(["/".join(path[self._depth :]) for path in self._paths])
         return held & np.isin(self._labels, self._labels[~held])
-
-    def _drawn_by_name(self, depth: int) -> Array:
-        return drawn(np.array([name_hash("/".join(path[depth:])) for path in self._paths], np.uint64))
 
     def _probe(self) -> tuple[list[tuple[int, int]], int]:
         shuffled = (self._files[i] for i in np.random.RandomState(0).permutation(len(self._files)))
@@ -135,6 +133,18 @@ class ImageFolder(Source):
                 x[len(kept)] = image
                 kept.append(sample)
         return x[: len(kept)], np.array(kept, np.int64)
+
+
+def _drawn_by_name(names: Sequence[str]) -> Array:
+    return drawn(np.array([name_hash(name) for name in names], np.uint64))
+
+
+def _photos(names: Sequence[str]) -> tuple[list[str], Array | None]:
+    """The name of each file's photo, and its first file if any is a copy: Roboflow's are NAME.rf.HASH."""
+    photos = [name.partition(".rf.")[0] for name in names]
+    first: dict[str, int] = {}
+    origins = [i if photo == names[i] else first.setdefault(photo, i) for i, photo in enumerate(photos)]
+    return photos, np.array(origins) if first else None
 
 
 def _look_at(path: Path, reading: Reading) -> _File:
