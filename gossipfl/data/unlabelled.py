@@ -10,7 +10,7 @@ import numpy as np
 
 from gossipfl.data.files import list_files
 from gossipfl.data.images import pixels
-from gossipfl.data.names import column_key, quoted, some_quoted
+from gossipfl.data.names import column_key, counted, quoted, some_quoted
 from gossipfl.data.notes import Notes
 from gossipfl.data.recipe import Recipe
 from gossipfl.data.source import KIND_IN_WORDS
@@ -18,7 +18,7 @@ from gossipfl.data.tables.cells import is_gap_among_numbers
 from gossipfl.data.tables.features import encode, read_categories, read_numbers
 from gossipfl.data.tables.sheet import Sheet, read_sheet
 from gossipfl.data.tables.table_files import is_table_name
-from gossipfl.data.tables.windows import Windows
+from gossipfl.data.tables.windows import Windows, rows_needed_before
 from gossipfl.errors import UsageError
 from gossipfl.weights.tensor_bytes import Array
 
@@ -44,11 +44,9 @@ def read_batches(inputs: Sequence[Path], recipe: Recipe, notes: Notes) -> Iterat
             parts.append(x)
         if parts:
             x, size = np.concatenate(parts), max(ROW_BATCH // recipe.window, 1)
-            x = (
-                Windows(x, np.arange(len(x)), np.zeros(len(x), np.int64), recipe.window)
-                if recipe.window > 1
-                else x
-            )
+            if recipe.window > 1:  # of one file, whose last rows are those that have a source
+                ends = np.arange(len(x) - len(sources), len(x))
+                x = Windows(x, ends, np.zeros(len(ends), np.int64), recipe.window)
             for row in range(0, len(x), size):
                 yield sources[row : row + size], x[row : row + size]
 
@@ -81,6 +79,7 @@ def _image(path: Path, recipe: Recipe) -> tuple[list[str], Array]:
 
 
 def _rows(path: Path, recipe: Recipe, notes: Notes) -> tuple[list[str], Array]:
+    """The places of the rows that get an answer, and all rows."""
     sheet = read_sheet(path, notes, [*recipe.file_columns, *(column.name for column in recipe.columns)])
     features = []
     for column, i in zip(recipe.columns, _positions(sheet, recipe)):
@@ -94,8 +93,16 @@ def _rows(path: Path, recipe: Recipe, notes: Notes) -> tuple[list[str], Array]:
                 f"Column {quoted(column.name)} of {path} holds {quoted(word)} where the model takes numbers. "
                 "Check the order of the columns."
             )
-    rows = np.arange(len(sheet.lines))
-    return [sheet.place(row) for row in range(len(rows))], encode(features, recipe.columns, rows, notes)
+    count, first = len(sheet.lines), rows_needed_before(recipe)
+    if count <= first:
+        raise UsageError(
+            f"{path} has {counted(count, 'row')}, fewer than the model's window. "
+            f"Give at least {recipe.window} consecutive rows in one file."
+        )
+    if first:
+        notes.add(f"No verdict before row {recipe.window}, where the first whole window ends", str(path))
+    x = encode(features, recipe.columns, np.arange(count), notes)
+    return [sheet.place(row) for row in range(first, count)], x
 
 
 def _positions(sheet: Sheet, recipe: Recipe) -> list[int]:

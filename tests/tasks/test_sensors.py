@@ -10,11 +10,15 @@ from hypothesis import strategies as st
 
 from gossipfl.data.detect import open_source
 from gossipfl.data.holdout import HoldOut
+from gossipfl.data.notes import Notes
+from gossipfl.data.reading import Reading
 from gossipfl.data.summary import agree
+from gossipfl.data.unlabelled import read_batches
 from gossipfl.errors import UsageError
 from gossipfl.protocol.scores import DeviceScore, Figures, pooled
 from gossipfl.tasks.classify.objectives import _histogram
 from tests.offline import command
+from tests.tasks.helpers import refusal
 from tests.tasks.test_true_scores import table
 
 
@@ -43,6 +47,37 @@ def test_a_window_stays_within_its_file_and_its_side(tmp_path, files):
     train, val = data.train_x[:][..., 0], data.val_x[:][..., 0]
     assert len(train) + len(val) == 400 * files and len(val) >= 40 and not np.isin(val, train).any()
     assert set(np.diff(np.concatenate([train, val])).ravel()) == {0, 1}
+
+
+def windowed(path, task):
+    source = open_source(path, reading=Reading(task=task))
+    recipe, _ = agree([source.summary()], model=None, imgsz=None, window=4)
+    source.divide(HoldOut(), recipe)
+    return recipe, source.load(recipe, source.classes)
+
+
+@pytest.mark.parametrize("task", ["classify", "regress"])
+@pytest.mark.parametrize("every", [2, 10])
+def test_rows_with_no_label_fill_the_windows_as_they_do_in_predict(tmp_path, task, every):
+    rows = [(row, row // every % 3 if row % every == 1 else "") for row in range(1000)]
+    recipe, data = windowed(table(tmp_path / "t.csv", "x,label", rows), task)
+    train, val = data.train_x[:][..., 0].astype(int), data.val_x[:][..., 0].astype(int)
+    assert len(train) + len(val) == 1000 // every and len(val) and not np.isin(val, train).any()
+    assert np.array_equal(data.train_y, train[:, -1] // every % 3)
+    ((_, predicted),) = read_batches([tmp_path / "t.csv"], recipe, Notes())
+    # Only a window just after a held-out block may be cut short.
+    whole = ~np.isin(train[:, -1] - 2, val)
+    assert np.array_equal(train[whole], predicted[train[whole, -1], :, 0])
+
+
+def test_only_a_whole_window_gets_a_verdict(tmp_path):
+    recipe, _ = windowed(table(tmp_path / "t.csv", "x", [(row,) for row in range(400)]), "anomaly")
+    notes, path = Notes(), table(tmp_path / "new.csv", "x", [(row,) for row in range(5)])
+    ((places, x),) = read_batches([path], recipe, notes)
+    assert places == [f"{path}:5", f"{path}:6"] and x[..., 0].tolist() == [[0, 1, 2, 3], [1, 2, 3, 4]]
+    assert "before row 4" in notes.lines()[0]
+    short = table(tmp_path / "short.csv", "x", [(1,), (2,), (3,)])
+    assert "at least 4 consecutive rows" in refusal(list, read_batches([short], recipe, notes))
 
 
 def test_a_window_sees_what_no_single_row_shows(run, predict):

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from gossipfl.data.detect import open_source
+from gossipfl.data.reading import Reading
+from gossipfl.data.recipe import Column, Recipe
 from gossipfl.protocol.scores import Figures, baseline
 from tests.tasks.helpers import noted, picture, read, refusal, write
 
@@ -30,6 +32,14 @@ def test_a_final_full_stop_makes_no_new_class_and_a_class_with_no_training_row_i
         ("UDI", lambda i: i + 1, "clocks or ids"),
         ("when", lambda i: f"2024-03-{1 + i // 60:02} 10:{i % 60:02}:00", "dates or times"),
         ("day", lambda i: f"{1 + i % 28}.{1 + i // 28}.2024", "dates or times"),
+        ("a", lambda i: f"{1 + i // 100:02}.01.24", "dates or times"),
+        ("Datum", lambda i: f"{1 + i // 100}.1.24", "dates or times"),
+        ("a", lambda i: 20240105 + i // 100, "dates or times"),
+        ("a", lambda i: f"2024010510{i // 60:02}{i % 60:02}", "dates or times"),
+        ("a", lambda i: f"20240105_10{i // 60:02}{i % 60:02}", "dates or times"),
+        ("a", lambda i: f"2024-01-05 10:{i // 60:02}:{i % 60:02} CET", "dates or times"),
+        ("ms", lambda i: 900_000 - 20 * i, "clocks or ids"),
+        ("timestamp", lambda i: 1_700_000_000 - 60 * i, "clocks or ids"),
     ],
 )
 def test_clocks_ids_and_dates_are_left_out_with_a_line(tmp_path, name, cell, words):
@@ -42,6 +52,39 @@ def test_a_column_that_only_rises_within_each_label_is_kept_with_a_warning(tmp_p
     rows = [(i % 100 * 0.7, RNG.normal(), i // 100) for i in range(300)]
     source, data = read(table(tmp_path / "t.csv", "a,b,label", rows))
     assert data.train_x.shape[1] == 2 and noted(source, "give the label away", "--ignore", '"a"')
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "warned"),
+    [
+        ("session_id", lambda i: i // 50, True),
+        ("session_id", lambda i: f"S{i // 50:02}", True),
+        ("filename", lambda i: f"rec{i // 50}.wav", True),
+        ("T", lambda i: 90 - i / 10, True),
+        ("lap_time", lambda i: 90 - i / 10, True),
+        ("gear", lambda i: i // 10 % 5, False),
+        ("colour", lambda i: f"shade {i // 50 % 3}{i % 2}", False),
+        ("latency_ms", lambda i: i * 37 % 101, False),
+        ("firmware", lambda i: f"1.2.1{i % 3}", False),
+        ("hertz", lambda i: 20_240_105 + i * 37 % 101, False),
+    ],
+)
+@pytest.mark.parametrize("task", ["classify", "regress"])
+def test_what_may_be_a_feature_is_kept_and_named_if_it_gives_the_label_away(
+    tmp_path, name, cell, warned, task
+):
+    path = table(
+        tmp_path / "t.csv", f"{name},x,label", [(cell(i), RNG.normal(), i // 50 % 3) for i in range(600)]
+    )
+    source, data = read(path, reading=Reading(task=task))
+    assert data.train_x.shape[1] >= 2 and noted(source, "give the label away", "--ignore", name) == warned
+
+
+def test_an_older_model_still_gets_its_dates_as_numbers(tmp_path):
+    path = table(tmp_path / "t.csv", "date,x,label", [(20240104 + i % 2 * 2, i, i % 2) for i in range(9)])
+    source = open_source(path)
+    data = source.load(Recipe("table", "linear", 0, 0, (Column("date"),)), source.classes)
+    assert set(data.train_x[:, 0]) == {20240104, 20240106} and noted(source, "takes dates", "--fresh")
 
 
 @pytest.mark.parametrize("recording", [True, False])
@@ -82,6 +125,19 @@ def test_validation_images_that_are_trained_on_never_pass_for_held_out(tmp_path,
             picture(tmp_path / f"val/{name}/2.png", 100 + shade)
     source, data = read(tmp_path)
     assert (len(data.val_y), data.seen) == (scored, seen) and noted(source, "training", "too")
+
+
+@pytest.mark.parametrize(
+    ("values", "copied", "scored", "seen"),
+    [(10**6, 180, 20, False), (10**6, 200, 200, True), (25, 0, 200, False)],
+)
+def test_validation_rows_are_copies_if_chance_does_not_explain_them(tmp_path, values, copied, scored, seen):
+    rows = np.random.default_rng(0).integers(0, [values, values, 2], (1000, 3))
+    table(tmp_path / "train.csv", "x,y,label", rows[:800])
+    table(tmp_path / "test.csv", "x,y,label", rows[800 - copied :][:200])
+    source, data = read(tmp_path)
+    assert (len(data.val_y), data.seen) == (scored, seen) and f"{scored} held out" in source.description
+    assert noted(source, "training", f"{copied} of 200") if copied else not source.notes
 
 
 def test_the_baseline_is_that_of_always_naming_the_commonest_class():

@@ -64,8 +64,11 @@ def check_size(path: Path, size: int, lines: int) -> None:
         raise UsageError(f"{path} is over the limit of {limit} for tables. Use less of it, or a task file.")
 
 
-def split_rows(path: Path, text: str, notes: Notes) -> tuple[list[list[str]], list[int]]:
-    """The rows that hold anything, and the line on which each starts."""
+def split_rows(path: Path, text: str, notes: Notes) -> tuple[list[tuple[str, ...]], list[int]]:
+    """The rows that hold anything, and the line on which each starts.
+
+    As tuples, which the garbage collector stops tracking. It would walk through lists again and again.
+    """
     if stated := re.match(r'"?sep=(.)"?[^\w\r\n]*(?=[\r\n])', text, re.IGNORECASE):  # Excel's convention
         separator, text = stated[1], text[stated.end() :]
     else:
@@ -77,7 +80,7 @@ def split_rows(path: Path, text: str, notes: Notes) -> tuple[list[list[str]], li
         # The added empty line comes out as an empty row, unless an open quote swallows it.
         for row, end in _records(text + "\n\n", separator):
             if "".join(row).strip():
-                rows.append(row)
+                rows.append(tuple(row))
                 lines.append(line)
             if end > line:
                 notes.add("These rows run over several lines; check for stray quotes", f"{path}:{line}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from typing import Iterable, Sequence, Tuple
 
 import numpy as np
@@ -33,12 +34,16 @@ class Feature:
     values: Array  # float64 with NaN for gaps; for categories, indices with -1 for gaps
 
 
+def count_cells(pieces: Pieces) -> Counter[str]:
+    return Counter(chain.from_iterable(sheet.columns[i] for sheet, i in pieces))
+
+
 def read_feature(name: str, pieces: Pieces, notes: Notes) -> Feature:
     """Decides from the cells whether the column holds numbers or categories."""
     plain = [_plain_numbers(sheet.columns[i]) for sheet, i in pieces]
     if all(values is not None for values in plain):
         return read_numbers(name, pieces, notes, plain)
-    counts = Counter(cell for sheet, i in pieces for cell in sheet.columns[i])
+    counts = count_cells(pieces)
     numbers = {cell: read_number(cell) for cell in counts if not is_gap_among_numbers(cell)}
     unit = _usual_unit(numbers.values())
     words = [cell for cell, number in numbers.items() if not number or number.unit not in ("", unit)]
@@ -76,6 +81,13 @@ def read_categories(name: str, pieces: Pieces) -> Feature:
     return Feature(Column(name, categories), values if categories else np.full(len(cells), np.nan))
 
 
+def read_dates(name: str, pieces: Pieces) -> Feature:
+    """As categories, which an older model may take. More than any model can take are not worth parsing."""
+    if len(count_cells(pieces)) <= MAX_CATEGORIES:
+        return read_categories(name, pieces)
+    return Feature(Column(name), np.full(sum(len(sheet.lines) for sheet, _ in pieces), np.nan))
+
+
 def read_numbers(name: str, pieces: Pieces, notes: Notes, plain: Sequence[Array | None] = ()) -> Feature:
     """`plain` holds what `_plain_numbers` gave for each piece, if the caller has that already."""
     parts = []
@@ -94,7 +106,7 @@ def read_numbers(name: str, pieces: Pieces, notes: Notes, plain: Sequence[Array 
 def _plain_numbers(cells: Sequence[str]) -> Array | None:
     """The fast path, for cells that Python itself can read."""
     try:
-        values = np.array([float(cell or "nan") for cell in cells])
+        values = np.fromiter((float(cell or "nan") for cell in cells), np.float64, len(cells))
     except ValueError:
         return None
     return None if "_" in "".join(cells) else values  # float() reads the code 1_2 as twelve

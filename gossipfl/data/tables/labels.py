@@ -12,7 +12,7 @@ from gossipfl.data.names import column_key, quoted, some_quoted
 from gossipfl.data.notes import Notes
 from gossipfl.data.source import usual_spellings
 from gossipfl.data.tables.cells import is_number, word
-from gossipfl.data.tables.features import MIN_ROWS_TO_JUDGE, read_numbers
+from gossipfl.data.tables.features import MIN_ROWS_TO_JUDGE, count_cells, read_numbers
 from gossipfl.data.tables.order import count_distinct
 from gossipfl.data.tables.sheet import USUAL_LABELS
 from gossipfl.data.tables.table_files import TableFiles
@@ -28,9 +28,9 @@ def read_targets(path: Path, files: TableFiles, notes: Notes) -> Array:
     found, name = Notes(), quoted(files.label)
     values = read_numbers(files.label, files.pieces(files.label), found).values
     known = values[~np.isnan(values)]
-    if 2 * len(known) <= sum(
-        bool(word(cell)) for sheet, i in files.pieces(files.label) for cell in sheet.columns[i]
-    ):
+    # Counting the filled cells is slow, and needless where most rows have a number.
+    cells = count_cells(files.pieces(files.label)) if 2 * len(known) <= len(values) else Counter()
+    if 2 * len(known) <= sum(count for cell, count in cells.items() if word(cell)):
         raise UsageError(
             f"--task regress needs numbers, and column {name} of {path} has too few. "
             "Name the target with --label, or leave --task out to classify."
@@ -46,7 +46,7 @@ def read_targets(path: Path, files: TableFiles, notes: Notes) -> Array:
 def read_labels(path: Path, files: TableFiles, notes: Notes) -> list[str]:
     """One per row, with "" where a row has none."""
     pieces = files.pieces(files.label)
-    cells = Counter(cell for sheet, i in pieces for cell in sheet.columns[i])
+    cells = count_cells(pieces)
     words = {cell: word(cell) for cell in cells}
     counts: Counter[str] = Counter()
     for cell, count in cells.items():

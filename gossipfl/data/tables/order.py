@@ -18,6 +18,7 @@ _CLOCK_WORDS = {
     "clock",
     "date",
     "datetime",
+    "datum",
     "elapsed",
     "epoch",
     "millis",
@@ -26,15 +27,25 @@ _CLOCK_WORDS = {
     "timestamp",
     "ts",
     "uptime",
+    "zeit",
 }
+# These name a clock only on their own or beside a clock's word: latency_ms is a measurement.
+_CLOCK_UNITS = {"ms", "msec", "ns", "sec", "seconds", "secs", "unix", "us", "utc"}
 _ID_WORDS = {"id", "idx", "index", "row", "seq", "serial", "udi", "uid"}
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DD, _MM = "(0[1-9]|[12][0-9]|3[01])", "(0[1-9]|1[0-2])"
 _DAY = (
     r"(19|20)\d\d[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d"
-    rf"|(\w{{3}},? )?(\d\d?[- ]{_MONTH}[- ,]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
+    rf"|({_DD}[-.]{_MM}|{_MM}-{_DD})[-.]\d\d|\d\d-{_MM}-{_DD}|(19|20)\d\d[-/]{_MM}"
+    rf"|(\w{{3}},? )?(\d\d?\.?[- ]{_MONTH}[- ,]+\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"
 )
-_TIME = r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|gmt|[-+]\d\d:?\d*)?"
-_DATE = re.compile(rf"({_DAY})([t _,]+{_TIME})?|{_TIME}", re.IGNORECASE)
+_SHORT_DAY = r"\d\d?[-.]\d\d?[-.]\d\d"  # 5.1.24 may be a version, unless a time or the column's name tells
+_TIME = r"\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|[a-z]{2,3}t|[-+]\d\d:?\d*)?"
+_PACKED = rf"(19|20)\d\d{_MM}{_DD}[-t_ ](\d{{4}}(\d\d([.,_]\d+)?)?z?|{_TIME})"
+_DATE = re.compile(rf"{_DAY}|(({_DAY}|{_SHORT_DAY})[t _,]+)?{_TIME}|{_PACKED}", re.IGNORECASE)
+_NAMED_DATE = re.compile(rf"{_DATE.pattern}|{_SHORT_DAY}", re.IGNORECASE)
+_MIN_RUN_ROWS = 5  # on average, for a column to be constant in runs
+_UNEXPLAINED = 0.1  # of the label's variance, at most, for a column to fix it
 _SAMPLED_CELLS = 200
 _MOSTLY = 0.95
 _BLOCKS, _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 50, 10, 2000
@@ -44,15 +55,18 @@ _WINDOWS_PER_BLOCK = 4
 class Giveaway(Enum):
     """How sure it is that a column says when or where a row was recorded, and not what."""
 
+    DATE = "date"
     CLOCK = "clock"
     ID = "id"
     SUSPECT = "suspect"  # by its name or by its values, but not by both
 
 
-def holds_dates(pieces: Pieces) -> bool:
+def holds_dates(name: str, pieces: Pieces) -> bool:
+    """Dates that are text. Those that are numbers stay so, as an older model may take them."""
+    date = _NAMED_DATE if _words(name) & _CLOCK_WORDS else _DATE
     filled = (cell.strip() for sheet, i in pieces for cell in sheet.columns[i] if not is_gap(cell))
     cells = list(islice(filled, _SAMPLED_CELLS))
-    return sum(len(cell) < 64 and bool(_DATE.fullmatch(cell)) for cell in cells) > _MOSTLY * len(cells)
+    return sum(len(cell) < 64 and bool(date.fullmatch(cell)) for cell in cells) > _MOSTLY * len(cells)
 
 
 def count_distinct(values: Array) -> int:
@@ -63,17 +77,38 @@ def count_distinct(values: Array) -> int:
 
 def giveaway(feature: Feature, files: Array, labels: Array) -> Giveaway | None:
     values = feature.values
-    if feature.column.categories or count_distinct(values) < MIN_ROWS_TO_JUDGE:
+    if feature.column.categories:
         return None
-    words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", feature.column.name).lower()))
+    if _are_packed_dates(values):
+        return Giveaway.DATE
+    if (distinct := count_distinct(values)) < MIN_ROWS_TO_JUDGE:
+        return None
+    words = _words(feature.column.name)
     steps = np.diff(values)[_alike(files, labels)]
     steps = steps[np.nan_to_num(steps) != 0]
-    rises = len(steps) >= MIN_ROWS_TO_JUDGE - 1 and bool((steps > 0).mean() > _MOSTLY)
-    if words & _CLOCK_WORDS and rises:
+    rises, falls = (
+        len(steps) >= MIN_ROWS_TO_JUDGE - 1 and bool(way.mean() > _MOSTLY) for way in (steps > 0, steps < 0)
+    )
+    # Logs may have the newest row first, but so does a table sorted by lap_time, and a cooling T falls too.
+    only_a_clock = bool(words - {"t"}) and words <= _CLOCK_WORDS | _CLOCK_UNITS
+    if (words & _CLOCK_WORDS and rises) or (only_a_clock and (rises or falls)):
         return Giveaway.CLOCK
-    if words & _ID_WORDS and (rises or (count_distinct(values) == len(values) and not np.any(values % 1))):
+    if words & _ID_WORDS and (rises or (distinct == len(values) and not np.any(values % 1))):
         return Giveaway.ID
-    return Giveaway.SUSPECT if rises or words & (_CLOCK_WORDS | _ID_WORDS) - {"t"} else None
+    return Giveaway.SUSPECT if rises or falls or words & (_CLOCK_WORDS | _ID_WORDS) - {"t"} else None
+
+
+def fixes_label(feature: Feature, labels: Array) -> bool:
+    """Whether the column is constant in long runs, as a session's name is, and its value tells the label.
+
+    `labels` are the indices of classes, or a regression's targets as floats.
+    """
+    values = np.nan_to_num(feature.values, nan=np.inf)
+    runs = 1 + int(np.count_nonzero(values[1:] != values[:-1]))
+    if len(values) < max(MIN_ROWS_TO_JUDGE, _MIN_RUN_ROWS * runs) or labels.min() == labels.max():
+        return False
+    groups = np.unique(values, return_inverse=True)[1]
+    return _spread(labels, groups) < _UNEXPLAINED * _spread(labels, np.zeros_like(groups))
 
 
 def is_recording(features: Iterable[Feature], files: Array, labels: Array) -> bool:
@@ -99,6 +134,29 @@ def blocks(rows_of: Sequence[Array], window: int) -> Array:
         numbers[rows] = first + np.arange(len(rows)) // length
         first += -(-len(rows) // length)
     return np.asarray(numbers % HELD_OUT_ONE_IN == HELD_OUT_ONE_IN // 2)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def _are_packed_dates(values: Array) -> bool:
+    """Whole numbers such as 20240105, perhaps followed by the hour, the minute and the second."""
+    known = values[~np.isnan(values)]
+    if not len(known) or not 1e7 < known[0] < 1e14 or np.any(known % 1):
+        return False
+    days = known // 100 ** (int(np.log10(known[0])) // 2 - 3)
+    parts = ((days // 10_000, 1900, 2099), (days // 100 % 100, 1, 12), (days % 100, 1, 31))
+    return all(least <= part.min() and part.max() <= most for part, least, most in parts)
+
+
+def _spread(labels: Array, groups: Array) -> float:
+    """The squared error of guessing by group: for classes, the Gini impurity times the rows."""
+    sizes = np.bincount(groups)
+    if labels.dtype.kind == "f":
+        return float(np.square(labels - (np.bincount(groups, labels) / sizes)[groups]).sum())
+    pairs, counts = np.unique(labels * len(sizes) + groups, return_counts=True)
+    return float(len(labels) - (counts**2 / sizes[pairs % len(sizes)]).sum())
 
 
 def _alike(files: Array, labels: Array) -> Array:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Collection, Sequence
 
@@ -66,9 +67,9 @@ def read_sheet(path: Path, notes: Notes, known_names: Collection[str] = ()) -> S
     known = {column_key(name) for name in (*known_names, *USUAL_LABELS) if name and not is_number(name)}
     at, start = _find_header([[c.strip() for c in row] for row in rows[:SAMPLED_ROWS]], width, known)
     notes.add("Skipped title rows", *(f"{path}:{lines[i]}" for i in range(start) if i != at))
-    header = [] if at is None else rows[at]
+    header = () if at is None else rows[at]
     if len(header) == width - 1 > 0 and _have_row_names([row for row in rows[start:] if len(row) == width]):
-        header = ["", *header]
+        header = ("", *header)
     unnamed = 0 < len(header) < width and any(
         "".join(row[len(header) : width]).strip() for row in rows[start:]
     )
@@ -80,7 +81,8 @@ def read_sheet(path: Path, notes: Notes, known_names: Collection[str] = ()) -> S
     rows, lines = _data_rows(path, rows[start:], lines[start:], header, width, notes)
     if not rows:
         raise NoRows(f"{path} has no rows of data.")
-    columns = list(zip(*rows))
+    cells = tuple(chain.from_iterable(rows))  # zip(*rows) would make an iterator for each row
+    columns = [cells[i::width] for i in range(width)]
     given = [tidy(cell) for cell in [*header, *[""] * width][:width]]
     given[0] = re.sub(r"^# +", "", given[0])  # numpy.savetxt writes its header as a comment
     used = _used_columns(given, columns, bool(header))
@@ -167,8 +169,13 @@ def _counts_columns(rows: Rows, at: int) -> bool:
 
 
 def _data_rows(
-    path: Path, rows: list[list[str]], lines: list[int], header: Sequence[str], width: int, notes: Notes
-) -> tuple[list[list[str]], list[int]]:
+    path: Path,
+    rows: list[tuple[str, ...]],
+    lines: list[int],
+    header: tuple[str, ...],
+    width: int,
+    notes: Notes,
+) -> tuple[list[tuple[str, ...]], list[int]]:
     kept, kept_lines, ragged = [], [], []
     for row, line in zip(rows, lines):
         if row == header:

@@ -20,14 +20,14 @@ from gossipfl.data.tables.features import (
     Feature,
     check_kind,
     encode,
-    read_categories,
+    read_dates,
     read_feature,
 )
 from gossipfl.data.tables.labels import read_labels, read_targets
-from gossipfl.data.tables.order import Giveaway, blocks, giveaway, holds_dates, is_recording
+from gossipfl.data.tables.order import Giveaway, blocks, fixes_label, giveaway, holds_dates, is_recording
 from gossipfl.data.tables.table_files import TableFiles
 from gossipfl.data.tables.whole_files import released_whole_files, whole_files
-from gossipfl.data.tables.windows import Windows, stretch_starts
+from gossipfl.data.tables.windows import Windows, rows_needed_before, stretch_starts
 from gossipfl.errors import UsageError
 from gossipfl.weights.tensor_bytes import Array
 
@@ -35,7 +35,10 @@ _CONTEXT_ROWS = 8  # that tell a window from others
 
 
 class Table(Source):
-    """A data set of table rows, labelled by one column."""
+    """A data set of table rows, labelled by one column.
+
+    The samples are the rows with a label. The features keep every row, since a window takes those between.
+    """
 
     kind = "table"
 
@@ -50,10 +53,11 @@ class Table(Source):
         super().__init__(path, list(compress(labels, labelled)), share, notes)
         self._label, self._file_columns, self._targets = files.label, files.file_columns, targets[labelled]
         names = self._names = list(files.sheets)
-        file_of = np.repeat(np.arange(len(names)), [len(s.lines) for s in files.sheets.values()])[labelled]
-        self._file_of, self._window = file_of, 1
+        self._sample_rows, self._window = np.flatnonzero(labelled), 1
+        self._file_of_row = np.repeat(np.arange(len(names)), [len(s.lines) for s in files.sheets.values()])
+        file_of = self._file_of_row[labelled]
         self._rows_of = np.split(np.arange(len(file_of)), np.searchsorted(file_of, np.arange(1, len(names))))
-        self._read_features(files, labelled)
+        self._read_features(files, file_of)
         held: Array = np.isin(file_of, [names.index(name) for name in files.held_out])
         if held.all():
             raise UsageError(f"No training row in {path} has a label in column {quoted(files.label)}.")
@@ -61,26 +65,29 @@ class Table(Source):
         self._samples = f"rows of {counted(len(self._offered), 'column')}"
         self.divide(HoldOut())
 
-    def _read_features(self, files: TableFiles, labelled: Array) -> None:
+    def _read_features(self, files: TableFiles, file_of: Array) -> None:
         """Dates, clocks and ids are not offered to a new model. An older one still gets them."""
         self._features: dict[str, Feature] = {}
         self._left_out: dict[str, str] = {}  # by name, why
         self._recording = False
         for name in files.features:
             pieces, key = files.pieces(name), column_key(name)
-            dates = holds_dates(pieces)
-            feature = read_categories(name, pieces) if dates else read_feature(name, pieces, self.warnings)
-            feature = self._features[key] = Feature(feature.column, feature.values[labelled])
-            found = None if dates else giveaway(feature, self._file_of, self._labels)
-            self._recording |= dates or found is Giveaway.CLOCK
+            dates = holds_dates(name, pieces)
+            feature = read_dates(name, pieces) if dates else read_feature(name, pieces, self.warnings)
+            self._features[key], feature = feature, self._of_samples(feature)
+            found = Giveaway.DATE if dates else giveaway(feature, file_of, self._labels)
+            self._recording |= found in (Giveaway.DATE, Giveaway.CLOCK)
             if found is Giveaway.SUSPECT:
                 problem = (
                     "These columns count the rows, or look like clocks or ids, and can give the label away"
                 )
                 self.warnings.add(f"{problem}; consider --ignore", quoted(name))
-            elif dates or found:
-                self._left_out[name] = "dates or times" if dates else "clocks or ids"
-            if not feature.column.categories and np.isnan(feature.values).all():
+            elif found:
+                self._left_out[name] = "dates or times" if found is Giveaway.DATE else "clocks or ids"
+            elif fixes_label(feature, self._labels if self.classes else self._targets):
+                problem = "These columns stay the same for long runs of rows, and give the label away"
+                self.warnings.add(f"{problem}; if they name a session or a file, pass --ignore", quoted(name))
+            if not (dates or feature.column.categories) and np.isnan(feature.values).all():
                 self.warnings.add("These columns are empty", quoted(name))
         self._offered = [
             key for key, each in self._features.items() if each.column.name not in self._left_out
@@ -89,11 +96,15 @@ class Table(Source):
             raise UsageError(
                 f"{self.path} has only dates, clocks or ids to learn from: {some_quoted(self._left_out)}."
             )
-        offered = map(self._features.__getitem__, self._offered)
-        self._recording = self._recording or is_recording(offered, self._file_of, self._labels)
+        offered = (self._of_samples(self._features[key]) for key in self._offered)
+        self._recording = self._recording or is_recording(offered, file_of, self._labels)
+
+    def _of_samples(self, feature: Feature) -> Feature:
+        return Feature(feature.column, feature.values[self._sample_rows])
 
     def summary(self) -> str:
-        columns = tuple(_summarise(self._features[key], self._train) for key in self._offered)
+        rows = self._sample_rows[self._train]
+        columns = tuple(_summarise(self._features[key], rows) for key in self._offered)
         target = _summarise(Feature(Column(""), self._targets), self._train)
         return Summary(
             self.kind, 0, 0, columns, self._label, self._file_columns, self._task, target
@@ -123,7 +134,7 @@ class Table(Source):
 
     def _hashes(self, recipe: Recipe | None) -> Array:
         """Of the columns that the model takes, in any order and however their cells are written."""
-        keys = np.zeros(len(self._labels), np.uint64)
+        keys = np.zeros(len(self._file_of_row), np.uint64)
         for key in sorted([column_key(c.name) for c in recipe.columns] if recipe else self._offered):
             column, values = self._features[key].column, self._features[key].values
             if column.categories:
@@ -133,10 +144,10 @@ class Table(Source):
                 cells = np.where(np.isnan(values), np.uint64(0), bits)
             keys = mixed(keys, cells)
         self._window, of_rows = recipe.window if recipe else 1, keys
-        starts = stretch_starts(self._file_of, np.zeros(len(keys), bool))
+        starts = stretch_starts(self._file_of_row, np.zeros(len(keys), bool))
         for back in range(1, _CONTEXT_ROWS if self._window > 1 else 1):  # a coarse sensor repeats single rows
             keys = mixed(keys, of_rows[np.maximum(np.arange(len(keys)) - back, starts)])
-        return keys
+        return keys[self._sample_rows]
 
     def _propose(self, sides: Array) -> tuple[Array, str]:
         in_blocks = self._recording or self._window > 1
@@ -164,22 +175,21 @@ class Table(Source):
                 self.warnings.add("Left out columns that the model does not take", name)
         features, parts = [self._features[key] for key in wanted], [self._train, self._val]
         if recipe.window == 1:
-            train_x, val_x = (encode(features, recipe.columns, part, self.warnings) for part in parts)
-        else:
-            rows = np.arange(len(y))
-            starts, x = (
-                stretch_starts(self._file_of, np.isin(rows, self._val)),
-                encode(features, recipe.columns, rows, self.warnings),
+            train_x, val_x = (
+                encode(features, recipe.columns, self._sample_rows[part], self.warnings) for part in parts
             )
-            if self._task == ANOMALY:  # a padded window is too easy to rebuild, and would lower the threshold
-                parts = [part[part - starts[part] >= recipe.window - 1] for part in parts]
-                if any(
-                    len(before) and not len(after) for before, after in zip((self._train, self._val), parts)
-                ):
-                    raise UsageError(
-                        f"{self.path} has too few consecutive rows for --window {recipe.window}. Lower it."
-                    )
-            train_x, val_x = (Windows(x, part, starts[part], recipe.window) for part in parts)
+        else:
+            rows, ends = np.arange(len(self._file_of_row)), self._sample_rows
+            x = encode(features, recipe.columns, rows, self.warnings)
+            # A row with no label is on the side of the next sample, whose window it leads up to.
+            held = self._held[np.searchsorted(ends[:-1], rows)]
+            starts = stretch_starts(self._file_of_row, held)[ends]
+            parts = [part[(ends - starts)[part] >= rows_needed_before(recipe)] for part in parts]
+            if any(len(before) and not len(after) for before, after in zip((self._train, self._val), parts)):
+                raise UsageError(
+                    f"{self.path} has too few consecutive rows for --window {recipe.window}. Lower it."
+                )
+            train_x, val_x = (Windows(x, ends[part], starts[part], recipe.window) for part in parts)
         (train, val), y = parts, y if self.classes else self._targets.astype(np.float32)
         data_id = self._fingerprint(self._train, self._content(sorted(wanted)))
         return Data(train_x, y[train], val_x, y[val], data_id, self._sample_ids(train))
@@ -192,7 +202,8 @@ class Table(Source):
         yield self._targets[self._train].astype("<f8").tobytes() if self._task == REGRESS else b""
         for feature in map(self._features.__getitem__, keys):
             yield "\0".join(feature.column.categories).encode()
-            yield np.nan_to_num(feature.values[self._train].astype("<f8") + 0.0, nan=np.inf).tobytes()
+            values = feature.values[self._sample_rows[self._train]]
+            yield np.nan_to_num(values.astype("<f8") + 0.0, nan=np.inf).tobytes()
 
 
 def _summarise(feature: Feature, rows: Array) -> ColumnSummary:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gossipfl.data.recipe import ANOMALY, Recipe
 from gossipfl.weights.tensor_bytes import Array
 
 
@@ -23,6 +24,11 @@ class Windows:
 
     def __getitem__(self, chosen: slice | Array) -> Array:
         return self._rows[np.maximum(self._ends[chosen, None] + self._back, self._starts[chosen, None])]
+
+
+def rows_needed_before(recipe: Recipe) -> int:
+    """For a row to be scored. A padded window's error says nothing of anomalies, so those take whole ones."""
+    return recipe.window - 1 if recipe.task == ANOMALY else 0
 
 
 def stretch_starts(files: Array, held: Array) -> Array:
