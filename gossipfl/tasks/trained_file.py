@@ -6,7 +6,7 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from gossipfl.data.images import pixels
 from gossipfl.data.notes import Notes
 from gossipfl.data.tables.features import read_numbers
 from gossipfl.data.tables.sheet import read_sheet
+from gossipfl.data.tables.table_files import is_table_name
 from gossipfl.data.unlabelled import ROW_BATCH
 from gossipfl.errors import UsageError
 from gossipfl.store.folder import model_file_at, read_whole_model
@@ -24,6 +25,7 @@ from gossipfl.tasks.classify.models import load_weights
 from gossipfl.tasks.classify.predict import Predictions, as_rows
 from gossipfl.tasks.export.exportable import MAX_SAMPLES, Exportable, evenly_spaced, traced
 from gossipfl.tasks.task_file import as_dataset, execute, is_text, value_of
+from gossipfl.tasks.transforms import UnknownAugmentation, without_augmentation
 
 
 class TrainedTaskFile:
@@ -43,12 +45,24 @@ class TrainedTaskFile:
     def predict(self, inputs: Sequence[Path], device: torch.device) -> Predictions:
         notes, rows, model = Notes(), [], self._model.to(device)
         example = None if "preprocess" in self._names else self._dataset()
-        for file in (file for path in inputs for file in _files(path, notes)):
-            for sources, x in self._batches(file, example, notes):
+        faults: dict[Path, Exception] = {}
+        for file, named in [(file, file == path) for path in inputs for file in _files(path, notes)]:
+            try:
+                batches = self._batches(file, example, notes)
+            except Exception as error:  # `preprocess` may raise anything at a file that it does not expect
+                if named:
+                    raise
+                faults[file] = error
+                reason = str(error).partition("\n")[0].split(". ")[0].rstrip(".") or type(error).__name__
+                notes.add("Skipped files", reason if str(file) in reason else f"{file} ({reason})")
+                continue
+            for sources, x in batches:
                 with torch.no_grad():
                     output = model(x.to(device)).float().squeeze(-1)
                 output = output.flatten(1) if output.ndim > 2 else output
                 rows += as_rows(sources, output, self._classes_of(output, example), None)
+        if faults and not rows:  # the task file may be at fault, which a stray file's error would hide
+            raise faults[max(faults, key=lambda f: (pixels.is_image_name(f.name), is_table_name(f.name)))]
         if not rows:
             raise UsageError(" ".join(["Found nothing to predict.", *notes.lines()]))
         return Predictions(rows, notes.lines())
@@ -77,34 +91,44 @@ class TrainedTaskFile:
             return ()
         return [*self._classes, *map(str, range(len(self._classes), output.shape[1]))]
 
-    def _batches(self, file: Path, data: Any, notes: Notes) -> Iterator[tuple[list[str], torch.Tensor]]:
+    def _batches(self, file: Path, data: Any, notes: Notes) -> list[tuple[list[str], torch.Tensor]]:
         advice = f"Define `preprocess(path)` in {self._path}, to give the model's input for one file."
         if data is None:
-            yield [str(file)], torch.as_tensor(self._names["preprocess"](file))[None]
-        elif pixels.is_image_name(file.name):
-            while isinstance(data, Subset):
-                data = data.dataset
-            if not callable(getattr(data, "transform", None)):
-                raise UsageError(f"The task's data has no `transform` for images. {advice}")
-            try:
-                with pixels.opened(file) as image:
-                    colour = pixels.upright(image).convert("L" if len(data[0][0]) == 1 else "RGB")
-            except pixels.UnreadableImage as error:
-                raise UsageError(f"Cannot read {file}: {error}.") from None
-            yield [str(file)], data.transform(colour)[None]
-        else:
-            example, sheet = torch.as_tensor(data[0][0]), read_sheet(file, notes)
-            x = np.stack([read_numbers(sheet.names[i], [(sheet, i)], notes).values for i in sheet.used], 1)
-            if x.shape[1] != example.numel() or np.isnan(x).any():
-                raise UsageError(
-                    f"Each row of {file} must be the model's {example.numel():,} numbers. Or: {advice}"
-                )
-            notes.add("Rows go to the model as they are, with none of the task file's scaling", str(file))
-            for start in range(0, len(x), ROW_BATCH):
-                batch = (
-                    torch.from_numpy(x[start : start + ROW_BATCH]).to(example.dtype).view(-1, *example.shape)
-                )
-                yield [sheet.place(start + row) for row in range(len(batch))], batch
+            return [([str(file)], torch.as_tensor(self._names["preprocess"](file))[None])]
+        if pixels.is_image_name(file.name):
+            return [([str(file)], _image(file, data, advice, notes)[None])]
+        example, found = torch.as_tensor(data[0][0]), Notes()
+        sheet = read_sheet(file, found)
+        x = np.stack([read_numbers(sheet.names[i], [(sheet, i)], found).values for i in sheet.used], 1)
+        if x.shape[1] != example.numel() or np.isnan(x).any():
+            raise UsageError(
+                f"Each row of {file} must be the model's {example.numel():,} numbers. Or: {advice}"
+            )
+        notes.merge(found)
+        notes.add("Rows go to the model as they are, with none of the task file's scaling", str(file))
+        batches = torch.from_numpy(x).to(example.dtype).view(-1, *example.shape).split(ROW_BATCH)
+        return [
+            ([sheet.place(i * ROW_BATCH + row) for row in range(len(batch))], batch)
+            for i, batch in enumerate(batches)
+        ]
+
+
+def _image(file: Path, data: Any, advice: str, notes: Notes) -> torch.Tensor:
+    while isinstance(data, Subset):
+        data = data.dataset
+    if not callable(getattr(data, "transform", None)):
+        raise UsageError(f"The task's data has no `transform` for images. {advice}")
+    mode = "L" if len(data[0][0]) == 1 else "RGB"
+    try:
+        with pixels.opened(file) as image:
+            colour = pixels.upright(image).convert(mode)
+        return torch.as_tensor(without_augmentation(data.transform, colour, notes))
+    except pixels.UnreadableImage as error:
+        raise UsageError(f"Cannot read {file}: {error}.") from None
+    except UnknownAugmentation as step:
+        raise UsageError(
+            f"{step} in the data's `transform` is random, so answers would vary. {advice}"
+        ) from None
 
 
 def _files(path: Path, notes: Notes) -> list[Path]:
