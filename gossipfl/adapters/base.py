@@ -59,7 +59,7 @@ class Adapter(Model, Protocol):
         """A copy of the private tensors, and of the objects of `state=`."""
 
     def load_local(self, state: OutlinedState) -> None:
-        """Raises UsageError if it does not fit."""
+        """Raises UsageError if it does not fit. With no outline, it loads only the private tensors."""
 
     def write_peft_folder(self, folder: Path) -> None:
         """Of the live model, if that is a peft model."""

@@ -135,7 +135,9 @@ class Run:
         self._model = model = ModelState(
             options, runtime, mailbox, fleet, ancestry, live, saver, copier, opening
         )
-        self._archive = archive = Archive(runtime, fleet, transport, folder, ancestry, options.keep_versions)
+        self._archive = archive = Archive(
+            runtime, fleet, transport, folder, ancestry, files, options.keep_versions
+        )
         self._rounds = rounds = Rounds(
             runtime, fleet, budget, ancestry, model, archive, files, carried.opened_at
         )
@@ -153,6 +155,7 @@ class Run:
             runtime, mailbox, fleet, transport, budget, ancestry, rule, mixes, transfers, options.timeout,
             reconcile=rounds.reconcile,
             on_model_taken=self._model_taken,
+            announce=gossip.announce,
         )  # fmt: skip
         self._lead = LeadWatch(runtime, mailbox, enrolment)
         self._layouts = LayoutCheck(runtime, fleet, transport, layout, options.timeout, enrolment.adapts_to)
@@ -291,10 +294,11 @@ class Run:
             self._weight = 0 if me.id in roster.excluded else weight
         estimate, adapt_to = budget.estimate, self._layouts.to_adapt_to
         progress = estimate.progress(samples)
+        me = replace(me, weight=self._weight, relays=relays)
+        ended, closing = me.state is not State.TRAINING, self._driver.phase.stage is Stage.CLOSING
         me = replace(
             me,
-            weight=self._weight,
-            relays=relays,
+            unsettled=self._exchanges.closing.update(roster, closing=closing) and ended and me.mixes,
             statement=budget.statement,
             trained=budget.our_work,
             progress=progress,

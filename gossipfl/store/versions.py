@@ -1,4 +1,7 @@
-"""`versions/`: each version as a model file, beside a JSON record of the same name."""
+"""`versions/`: each version as a model file, beside a JSON record of the same name.
+
+The private tensors that went with a version on this device are in a model file of their own, never served.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ from gossipfl.errors import UsageError
 from gossipfl.protocol.records import Count, Id
 from gossipfl.protocol.versions import Version
 from gossipfl.store.files import write_atomically
-from gossipfl.store.model_file import read_model_bytes
+from gossipfl.store.model_file import MAX_MODEL_BYTES, read_model_bytes
+from gossipfl.store.tensor_file import read_tensor_file
 
 FORMAT = 1
 MAX_BYTES = 2 * 2**30  # of the earlier versions together. The latest of them stays whatever its size.
@@ -105,7 +109,23 @@ class VersionStore:
         if old and old.version.number != version.number:
             self._stem(old.version).with_suffix(".json").unlink(missing_ok=True)
 
+    def read_private(self, sha256: str) -> bytes:
+        """Empty if this device has none for that version."""
+        with contextlib.suppress(OSError, ValueError):
+            return read_tensor_file(self.private_path(sha256), MAX_MODEL_BYTES)
+        return b""
+
+    def add_private(self, sha256: str, data: bytes) -> None:
+        """Only for a version that is known, so that they are removed with it. Raises OSError."""
+        if data and self.get(sha256) and data != self.read_private(sha256):
+            write_atomically(self.private_path(sha256), data)
+
+    def private_path(self, sha256: str) -> Path:
+        """It lacks the version's number, which may change."""
+        return self.folder / f"private-{sha256[:12]}.safetensors"
+
     def remove(self, sha256: str) -> None:
+        self.private_path(sha256).unlink(missing_ok=True)
         for suffix in (".safetensors", ".json"):
             for path in self._named(suffix):
                 if path.stem.endswith(sha256[:12]):
@@ -122,8 +142,8 @@ class VersionStore:
         while True:
             earlier = [each for each in self.versions() if each.sha256 != current]
             spare = [each for each in earlier if each.sha256 not in needed]
-            files = filter(None, (self.path(each.sha256) for each in earlier))
-            size = sum(path.stat().st_size for path in files if path.exists())
+            files = (path_of(each.sha256) for each in earlier for path_of in (self.path, self.private_path))
+            size = sum(path.stat().st_size for path in files if path and path.exists())
             if not spare or len(earlier) == 1 or (len(earlier) <= keep and size <= MAX_BYTES):
                 return removed
             unused = [each for each in spare if each.held_back or each.kept]

@@ -64,7 +64,7 @@ class Unshared:
                     if name not in private or private[name].shape != shape:
                         raise ValueError(f'"{name}" is not stored with the shape {list(shape)}')
                 self._private.load(private)
-            if self._state:
+            if self._state and outline:
                 self._state.load(json.loads(outline), state)
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             raise UsageError(

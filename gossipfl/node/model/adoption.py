@@ -62,11 +62,15 @@ class Adoption:
                 tensors = await offload(self._files.average, tensors, snapshot.tensors, meeting.share)
             for version in theirs.versions:
                 await self._archive.add(version, data if version is theirs.held else b"")
+            same_lineage = meeting.provenance.lineage == ours.lineage
+            # The fleet may have gone back to a version that we know, and our private tensors then follow.
+            went_back = len(theirs.versions) > 1 or not (same_lineage or meeting.share)
+            origin = theirs.held.sha256 if theirs.result else next(iter(theirs.ledger.parents), "")
+            private = await self._archive.private_tensors(origin) if went_back else {}
             self._check_still_wanted(theirs, planned)
             last_steps = model.provenance().work - ours.work
-            same_lineage = meeting.provenance.lineage == ours.lineage
             model.replace(
-                meeting.provenance, tensors, data, keep_optimizer=same_lineage and not model.diverged
+                meeting.provenance, tensors, data, private, keep_optimizer=same_lineage and not model.diverged
             )
         if meeting.fate is Fate.KEPT and theirs.result and not theirs.history.overrules(ours.history):
             self._left_out = (theirs.lineage, meeting.lacking)
@@ -110,9 +114,12 @@ class Adoption:
         data, sha256 = await self._runtime.offload(self._files.dump, latest.snapshot.tensors)
         number, budget = self._archive.next_number(last_number), self._budget
         version = provenance.as_version(latest.provenance, number, sha256, budget.epochs, budget.passes)
-        return await self._archive.add(
-            self._archive.get(sha256) or replace(version, missing={}, left_out={}, kept=reason), data
-        )
+        known = self._archive.get(sha256)
+        where = await self._archive.add(known or replace(version, missing={}, left_out={}, kept=reason), data)
+        if latest.snapshot.local.tensors and not known:
+            private = await self._runtime.offload(self._files.dump_private, latest.snapshot.local)
+            await self._archive.add_private(sha256, private)
+        return where
 
     def _check_still_wanted(self, theirs: Provenance, planned: Member) -> None:
         """We may have moved on while the model was on its way."""

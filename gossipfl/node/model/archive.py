@@ -14,13 +14,16 @@ from gossipfl.errors import PeerError
 from gossipfl.net.transport import Transport
 from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.model.ancestry import Ancestry
+from gossipfl.node.model.files import ModelFiles
 from gossipfl.node.runtime import Runtime
 from gossipfl.protocol.messages import Catalogue, Grant
 from gossipfl.protocol.records import MAX_COUNT
 from gossipfl.protocol.versions import Version
 from gossipfl.remote.queries import fetch_version_from
 from gossipfl.store.folder import StateFolder
+from gossipfl.store.model_file import parse_model
 from gossipfl.store.versions import VersionStore
+from gossipfl.weights.tensor_bytes import Tensors
 
 T = TypeVar("T")
 
@@ -40,11 +43,12 @@ class Archive:
         transport: Transport,
         folder: StateFolder,
         ancestry: Ancestry,
+        files: ModelFiles,
         keep: int,
     ) -> None:
         self.current = str(folder.read_result().get("model_sha256", ""))  # the one in model.safetensors
         self._runtime, self._fleet, self._transport = runtime, fleet, transport
-        self._folder, self._ancestry, self._keep = folder, ancestry, keep
+        self._folder, self._ancestry, self._files, self._keep = folder, ancestry, files, keep
         self._writing = asyncio.Lock()
         self._failures: dict[tuple[str, str], int] = {}  # by version and peer
         self._note_numbers()
@@ -86,6 +90,23 @@ class Archive:
             return detail
         self._note_numbers()
         return f"It is kept as version {version.number}."
+
+    async def private_tensors(self, sha256: str) -> Tensors:
+        """Those that went with a version here. Empty if this device never held it, or keeps none private."""
+        if self._store.private_path(sha256).is_file():
+            with contextlib.suppress(OSError):
+                data = await self._in_thread(partial(self._store.read_private, sha256))
+                return await self._runtime.offload(self._files.parse_private, data)
+        return {}
+
+    async def add_private(self, sha256: str, data: bytes) -> bytes:
+        """Files the private tensors of a version, and returns the file that now goes with it."""
+        try:
+            return data and await self._in_thread(partial(self._add_private, sha256, data))
+        except OSError as error:
+            detail = f"Cannot write a version's private tensors to {self._folder.shown}: {error.strerror}."
+            self._runtime.log.error("version not saved", detail=detail)
+            return data
 
     async def make_room(self, size: int) -> bool:
         """On a disk that is nearly full, earlier versions give way to new work. Returns whether any has."""
@@ -142,6 +163,15 @@ class Archive:
             if hashlib.sha256(data).hexdigest() != sha256:
                 return b""
             self._store.add(version, data)
+        return data
+
+    def _add_private(self, sha256: str, data: bytes) -> bytes:
+        """Grown tensors would not fit the file of a version from before a class was added."""
+        kept = self._store.read_private(sha256)
+        with contextlib.suppress(ValueError):
+            if self._files.needs_growing(parse_model(kept)):
+                return kept
+        self._store.add_private(sha256, data)
         return data
 
     def _sources(self, sha256: str) -> list[str]:

@@ -14,7 +14,7 @@ from gossipfl.node.mailbox import Mailbox
 from gossipfl.node.model.ancestry import Ancestry
 from gossipfl.node.model.archive import Archive
 from gossipfl.node.model.enrolment import Enrolment, Evaluate, Evaluation
-from gossipfl.node.model.files import ModelFiles
+from gossipfl.node.model.files import ModelFiles, with_private
 from gossipfl.node.model.live import LiveModel
 from gossipfl.node.model.state import ModelState
 from gossipfl.node.runtime import Runtime
@@ -24,6 +24,7 @@ from gossipfl.protocol.scores import Change, DeviceScore, Figures
 from gossipfl.protocol.versions import Version
 from gossipfl.store.model_file import classes_in
 from gossipfl.weights.snapshot import Snapshot
+from gossipfl.weights.tensor_bytes import Tensors
 
 _NEW_CLASS_ALLOWANCE = 0.1  # of accuracy on the old classes
 _WORST = 1e300  # stands for a figure that is not a number
@@ -34,7 +35,8 @@ class _Parent:
     """A version to compare with."""
 
     sha256: str
-    snapshot: Snapshot
+    tensors: Tensors
+    private: Tensors  # its own, if this device has held it
     classes: tuple[str, ...] | None  # those that it was trained on, unless that is all of them
 
 
@@ -112,15 +114,20 @@ class Evaluator:
         except ValueError:  # of another model, so it could not become current either
             return None
         known = _known_classes(version, classes_in(data))
+        private = await self._archive.private_tensors(sha256)
         return _Parent(
-            sha256, Snapshot(tensors), None if set(known) >= set(self._enrolment.classes) else known
+            sha256, tensors, private, None if set(known) >= set(self._enrolment.classes) else known
         )
 
     def _score(
         self, evaluate: Evaluate, result: Snapshot, parents: Sequence[_Parent]
     ) -> tuple[Figures, dict[str, Change]]:
         """In the trainer's thread."""
-        load = partial(self._live.load, with_optimizer=False, diverged=False)
+
+        def load(snapshot: Snapshot) -> None:
+            self._live.load(snapshot, with_optimizer=False, diverged=False)
+            self._live.load_private(snapshot)
+
         load(result)
         own = {
             classes: evaluate(classes)
@@ -129,7 +136,7 @@ class Evaluator:
         changes = {}
         try:
             for parent in parents if own[None].figures.metrics else ():
-                load(parent.snapshot)
+                load(Snapshot(parent.tensors, local=with_private(result.local, parent.private)))
                 if change := _change(evaluate(parent.classes), own[parent.classes]):
                     changes[parent.sha256] = with_confusions(change, own[None].figures, parent.classes)
         finally:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from typing import Mapping
 
 import numpy as np
 
+from gossipfl.adapters.portable.sharing import PRIVATE_PREFIX
 from gossipfl.node.model.enrolment import Grow
 from gossipfl.store.model_file import ModelFile, dump_model, parse_model
 from gossipfl.weights import guards
 from gossipfl.weights.layout import Layout
+from gossipfl.weights.snapshot import OutlinedState
 from gossipfl.weights.tensor_bytes import Array, Tensors
 
 
@@ -36,14 +39,24 @@ class ModelFiles:
         return tensors
 
     def fit(self, model: ModelFile) -> Tensors:
-        layout, tensors = self._layout, model.tensors
-        if (model.classes, model.recipe) != (layout.classes, layout.recipe):
-            if not self._grow:
-                raise ValueError("it is for other classes or inputs")
-            tensors = self._grow(model)
-        if not layout.fits(tensors):
+        tensors = self._grown(model)
+        if not self._layout.fits(tensors):
             raise ValueError("its tensors are not those of the layout")
         return tensors
+
+    def dump_private(self, local: OutlinedState) -> bytes:
+        """A model file of the private tensors. Empty if there are none."""
+        private = {name[len(PRIVATE_PREFIX) :]: each for name, each in private_in(local).items()}
+        return self.dump(private)[0] if private else b""
+
+    def parse_private(self, data: bytes) -> Tensors:
+        """Named as in a snapshot's local state. Empty if there is no file, or it is unusable."""
+        with contextlib.suppress(ValueError):
+            return {PRIVATE_PREFIX + name: each for name, each in self._grown(parse_model(data)).items()}
+        return {}
+
+    def needs_growing(self, model: ModelFile) -> bool:
+        return (model.classes, model.recipe) != (self._layout.classes, self._layout.recipe)
 
     def average(self, theirs: Tensors, ours: Mapping[str, Array], our_share: float) -> Tensors:
         """Integer tensors, such as counters, stay theirs."""
@@ -54,3 +67,19 @@ class ModelFiles:
                 with np.errstate(invalid="ignore"):  # a mask may hold infinities
                     averaged[spec.name] = np.where(a == b, a, a + (b - a) * our_share).astype(a.dtype)
         return averaged
+
+    def _grown(self, model: ModelFile) -> Tensors:
+        if not self.needs_growing(model):
+            return model.tensors
+        if not self._grow:
+            raise ValueError("it is for other classes or inputs")
+        return self._grow(model)
+
+
+def private_in(local: OutlinedState) -> Tensors:
+    return {name: local.tensors[name] for name in local.tensors if name.startswith(PRIVATE_PREFIX)}
+
+
+def with_private(local: OutlinedState, private: Tensors) -> OutlinedState:
+    """The objects of `state=` stay as they are."""
+    return OutlinedState(local.outline, {**local.tensors, **private}) if private else local

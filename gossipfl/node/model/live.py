@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from gossipfl.adapters.base import Adapter
 from gossipfl.learning.rule import Rule
 from gossipfl.node.mailbox import Mailbox
+from gossipfl.node.model.files import private_in
 from gossipfl.store.model_file import ModelFile, dump_model
 from gossipfl.weights import guards
 from gossipfl.weights.layout import Layout
-from gossipfl.weights.snapshot import Copier, Snapshot
+from gossipfl.weights.snapshot import Copier, OutlinedState, Snapshot
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class LiveModel:
             self._adapter.load_optimizer(snapshot.optimizer)
         if diverged and snapshot.local.outline:
             self._adapter.load_local(snapshot.local)
+
+    def load_private(self, snapshot: Snapshot) -> None:
+        if private := private_in(snapshot.local):
+            self._adapter.load_local(OutlinedState(tensors=private))
 
     def capture(self, old: Snapshot, copier: Copier) -> Capture | guards.UnsoundError | OSError:
         """Copies the model over `old`, if it is sound. Errors are returned, as they are not the trainer's."""

@@ -67,6 +67,8 @@ def roll_back_in(
         folder.save_checkpoint(dataclasses.replace(stored, provenance=rolled_back))
         outdated = folder.best.exists() and target.sha256 != catalogue.current
         best = folder.best.replace(folder.best.with_name(_OLD_BEST)) if outdated else None
+        if private := folder.versions.read_private(target.sha256):
+            write_atomically(folder.private, private)
         write_atomically(folder.model, data)
         folder.write_result(_outcome(stored, target, model, folder.data_id).as_json())
     except OSError as error:
@@ -102,11 +104,14 @@ def _can_resume(layout: Layout, model: ModelFile) -> bool:
 def _keep_unpublished(stored: Checkpoint, epochs: float, folder: StateFolder) -> Version | None:
     if stored.provenance.result or not stored.provenance.recent:
         return None
-    data, sha256 = ModelFiles(stored.layout, None).dump(stored.snapshot.tensors)
+    files = ModelFiles(stored.layout, None)
+    data, sha256 = files.dump(stored.snapshot.tensors)
     number = max((each.number for each in folder.versions.versions()), default=0) + 1
     made = provenance.as_version(stored.provenance, number, sha256, epochs, 0)
     version = folder.versions.get(sha256) or replace(made, missing={}, kept="the fleet was rolled back")
     folder.versions.add(version, data)
+    if not folder.versions.private_path(sha256).exists():
+        folder.versions.add_private(sha256, files.dump_private(stored.snapshot.local))
     return version
 
 

@@ -14,7 +14,7 @@ from msgspec import structs
 from gossipfl.adapters.portable.sharing import PRIVATE_PREFIX
 from gossipfl.errors import UsageError
 from gossipfl.node.model.enrolment import Enrolment
-from gossipfl.node.model.files import ModelFiles
+from gossipfl.node.model.files import ModelFiles, with_private
 from gossipfl.observe.logs import Log
 from gossipfl.protocol.provenance import Provenance, as_version
 from gossipfl.protocol.records import History, Lineage, Result
@@ -188,6 +188,9 @@ def _resume(
         result_file = result_file or _result_file(stored, provenance.result, folder)
         if result_file:  # after a rollback with no node running, the checkpoint's own tensors are not its
             snapshot = Snapshot(files.parse(result_file), snapshot.optimizer)
+            if local.outline and provenance.published.round != provenance.lineage.round:
+                private = files.parse_private(folder.versions.read_private(provenance.held.sha256))
+                local = with_private(local, private)
             with contextlib.suppress(OSError):  # a round may open at once. An old folder has no versions/.
                 folder.versions.add(provenance.held, result_file)
         else:

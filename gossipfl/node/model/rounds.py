@@ -97,9 +97,10 @@ class Rounds:
         parent, data = self._archive.get(current), await self._archive.read(current)
         if parent and data:
             tensors = await self._runtime.offload(self._files.parse, data)
+            private = await self._archive.private_tensors(current)
             if before == (self._ancestry.lineage, self._ancestry.result):
                 concluded = provenance.conclude(model.provenance(), scored, parent)
-                model.replace(concluded, tensors, data, keep_optimizer=False)
+                model.replace(concluded, tensors, data, private, keep_optimizer=False)
 
     async def roll_back_to(self, sha256: str, keep_ours: KeepOurs) -> None:
         """Begins a history that replaces ours on every device. Raises UsageError if that cannot be done."""
@@ -110,11 +111,12 @@ class Rounds:
             tensors = await self._runtime.offload(self._files.parse, data)
         except ValueError as error:
             raise UsageError(f"version {target.number} cannot take the model's place, as {error}") from None
+        private = await self._archive.private_tensors(sha256)
         safe = await keep_ours("the fleet was rolled back")
         random_hex, model = f"{self._runtime.rng.getrandbits(48):012x}", self._model
         last = model.provenance()
         rolled_back = provenance.roll_back(last, target, self._budget.epochs, random_hex)
-        model.replace(rolled_back, tensors, data, keep_optimizer=False)
+        model.replace(rolled_back, tensors, data, private, keep_optimizer=False)
         self._runtime.log.warning(
             "version restored",
             samples_left_out=max(last.work - safe, 0),
@@ -132,5 +134,5 @@ class Rounds:
         depth = max(History(each).depth for each in order.histories)
         history = History(f"{depth:04x}").successor(order.tag)
         history = History(history.id).replacing(*order.histories, *ours.replaces)
-        self._model.replace(Provenance(lineage, history), tensors, b"", keep_optimizer=False)
+        self._model.replace(Provenance(lineage, history), tensors, b"", {}, keep_optimizer=False)
         self._runtime.log.info("started anew", order=order.number)

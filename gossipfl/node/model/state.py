@@ -11,12 +11,11 @@ from typing import Callable, Mapping
 
 from msgspec import structs
 
-from gossipfl.adapters.portable.sharing import PRIVATE_PREFIX
 from gossipfl.node.mailbox import Mailbox, TrainerAwayError
 from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.model import saving
 from gossipfl.node.model.ancestry import Ancestry
-from gossipfl.node.model.files import ModelFiles
+from gossipfl.node.model.files import ModelFiles, with_private
 from gossipfl.node.model.live import Capture, LiveModel
 from gossipfl.node.model.resume import Opening
 from gossipfl.node.model.rollback import SnapshotRing
@@ -28,7 +27,7 @@ from gossipfl.protocol.records import Member, State
 from gossipfl.store.checkpoints import Checkpoint
 from gossipfl.weights import guards
 from gossipfl.weights.snapshot import Copier, Snapshot, copied
-from gossipfl.weights.tensor_bytes import Array, Tensors, under
+from gossipfl.weights.tensor_bytes import Array, Tensors
 
 MIN_CAPTURE_SECONDS = 1.0
 CAPTURE_SHARE = 0.002  # of one core's time
@@ -161,9 +160,11 @@ class ModelState:
 
     async def private_file(self) -> bytes:
         """A model file of the private tensors. Empty if there are none."""
+        local = self._good.snapshot.local  # before any wait, in which the model may be replaced
+        if not local.tensors:
+            return b""
         async with self.in_use:
-            private = under(PRIVATE_PREFIX, dict(self._good.snapshot.local.tensors))
-            return (await self._runtime.offload(self._files.dump, private))[0] if private else b""
+            return await self._runtime.offload(self._files.dump_private, local)
 
     async def export(self) -> tuple[Provenance, bytes]:
         """Our model, for a peer."""
@@ -174,14 +175,22 @@ class ModelState:
             data, _ = await self._runtime.offload(self._files.dump, latest.snapshot.tensors)
             return latest.provenance, data
 
-    def replace(self, provenance: Provenance, tensors: Tensors, data: bytes, *, keep_optimizer: bool) -> None:
-        """Puts another model in ours' place. `data` is its file, if it is a result."""
+    def replace(
+        self, provenance: Provenance, tensors: Tensors, data: bytes, private: Tensors, *, keep_optimizer: bool
+    ) -> None:
+        """Puts another model in ours' place. `data` is its file, if it is a result.
+
+        Our private tensors stay, unless there are `private` ones that go with that model.
+        """
         if self.diverged:
             self._recovered_at = self._runtime.now()
         optimizer = self._good.snapshot.optimizer if keep_optimizer else self._untrained_optimizer
-        self._good = replace(self._good, snapshot=Snapshot(tensors, optimizer, self._good.snapshot.local))
+        local = with_private(self._good.snapshot.local, private)
+        self._good = replace(self._good, snapshot=Snapshot(tensors, optimizer, local))
         self._ring.clear()
         self._install(with_optimizer=not keep_optimizer)
+        if private:
+            self._mailbox.submit(partial(self._live.load_private, self._good.snapshot))
         self._loading = self._mailbox.submit(lambda: self._mailbox.samples)
         self.relabel(provenance, data)
 

@@ -55,14 +55,16 @@ class Results:
             result, versions, data = self._ancestry.result, self._ancestry.versions, self._model.result_file
             if result is None:
                 return
+            private = await self._model.private_file()
             self._saver.check_folder()
             await self._model.save()  # first, or a power cut would leave a version that no round has made
             for version in versions:
                 await self._archive.add(version, data if version.sha256 == result.sha256 else b"")
+            private = await self._archive.add_private(result.sha256, private)
             self.failure = None
             if promote and (result.votes or not versions[0].parents):
                 try:
-                    await self._write_model(data)
+                    await self._write_model(data, private)
                     self._archive.made_current(result.sha256)
                 except GossipError as error:
                     self.failure = error
@@ -103,8 +105,7 @@ class Results:
         self._log(outcome, stalled=sorted(member.node for member in self._fleet.live() if member.stalled))
         return outcome
 
-    async def _write_model(self, data: bytes) -> None:
-        private = await self._model.private_file()
+    async def _write_model(self, data: bytes, private: bytes) -> None:
         try:
             await self._saver.write_model(data, private)
         except GossipError:
