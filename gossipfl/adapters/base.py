@@ -61,8 +61,8 @@ class Adapter(Model, Protocol):
     def load_local(self, state: OutlinedState) -> None:
         """Raises UsageError if it does not fit. With no outline, it loads only the private tensors."""
 
-    def write_peft_folder(self, folder: Path) -> None:
-        """Of the live model, if that is a peft model."""
+    def after_version(self, peft_folder: Path) -> str:
+        """Writes a peft model's folder, and returns any warning. Raises UsageError for a changed base."""
 
 
 def skipped_notes(skipped: Sequence[str]) -> list[str]:

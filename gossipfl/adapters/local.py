@@ -53,5 +53,5 @@ class LocalAdapter(MixingAdapter[M]):
     def load_local(self, state: OutlinedState) -> None:
         self._unshared.load_local(state.outline, state.tensors)
 
-    def write_peft_folder(self, folder: Path) -> None:
-        self._unshared.write_peft_folder(str(folder))
+    def after_version(self, peft_folder: Path) -> str:
+        return self._unshared.after_version(str(peft_folder))

@@ -132,7 +132,7 @@ class Node:
 
     def __init__(self, enrolment: Enrolment, options: NodeOptions, optimizer: Any = None) -> None:
         self._enrolment, self._optimizer = enrolment, optimizer
-        self._options = options
+        self._options, self._samples_held = options, enrolment.samples
         self._session: Session | None = None
         self._running = self._between_rounds = False
         self._failure: BaseException | None = None  # of `next_round`, which may have stopped half way
@@ -177,11 +177,20 @@ class Node:
     def batches(self, loader: Iterable[Any], *, schedule: bool = True) -> Iterator[Any]:
         """Goes through `loader` again and again until the fleet's budget is spent, and calls `step` for you.
 
-        With `schedule`, the optimizer's rate warms up and then falls with the fleet's progress.
+        With `schedule`, the optimizer's rate warms up and then falls with the fleet's progress, unless a
+        scheduler or the loop sets it.
         """
         self._with_budget("batches()")
         session, optimizer = self._started(), self._optimizer if schedule else None
-        return until_done(self, loader, optimizer, lambda: session.samples_trained, lambda: session.lr)
+        return until_done(
+            self,
+            loader,
+            optimizer,
+            self._samples_held,
+            lambda: session.samples_trained,
+            lambda: session.lr,
+            lambda text: session.log.warning("learning rate", detail=text),
+        )
 
     def record(self, **figures: Any) -> None:
         """Shows figures of any name, such as `loss`, to the fleet, and in metrics.csv. It suits every step.
@@ -218,6 +227,7 @@ class Node:
             self._failure, self._running = error, False
             raise
         self._between_rounds, self._round_began = not begun, session.samples_trained
+        self._samples_held = self._samples_held if samples is None else samples
         return begun
 
     @property

@@ -171,7 +171,8 @@ class Session:
             while (turn := self._wait(self._run.next_turn(standby=standby, timeout=left()))) is Action.REPORT:
                 outcome = self._wait(self._run.report())
                 if outcome and self._announcer.is_news(outcome):
-                    adapter.write_peft_folder(self.folder.peft)
+                    if warning := adapter.after_version(self.folder.peft):
+                        self.log.warning("adapter incomplete", detail=warning)
                     if on_outcome:
                         on_outcome(outcome)
                     self._announcer.announce(outcome)

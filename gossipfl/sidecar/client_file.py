@@ -26,6 +26,7 @@ MODULES = (
     "adapters/portable/torch_module.py",
     "adapters/portable/user_scores.py",
     "adapters/portable/frozen_base.py",
+    "adapters/portable/peft_folder.py",
     "adapters/portable/extra_state.py",
     "adapters/portable/sharing.py",
     "adapters/portable/batches.py",

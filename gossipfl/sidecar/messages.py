@@ -4,7 +4,7 @@ A trainer opens with `hello`, and then sends a `report` after its steps and at l
 each `read` with `reading` at once, and with `state` when the copy is made, and `evaluate` with `scores`.
 
 The sidecar sends `status` at least once a second. Its other messages are commands, which the trainer carries
-out in order: `read`, `pull`, `load`, `load_optimizer`, `load_local`, `write_peft_folder`, `hold`, `release`,
+out in order: `read`, `pull`, `load`, `load_optimizer`, `load_local`, `after_version`, `hold`, `release`,
 `standing`, `say`, `ready`, `evaluate`, `round`, and last `end` or `error`. A client that `multiplies` gets
 `mix`, `mix_moments`, `extrapolate`, `end_extrapolation`, `update_average` and `end_average` in place of
 `pull`. Both sides pass over kinds and fields that they do not know,

@@ -133,5 +133,7 @@ class RemoteModel(MixingAdapter[DenseProxy]):
     def load_local(self, state: OutlinedState) -> None:
         self._connection.send("load_local", dict(state.tensors), outline=state.outline)
 
-    def write_peft_folder(self, folder: Path) -> None:
-        self._connection.send("write_peft_folder", folder=str(folder))
+    def after_version(self, peft_folder: Path) -> str:
+        """The trainer shows the warning itself."""
+        self._connection.send("after_version", folder=str(peft_folder))
+        return ""

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 
@@ -67,6 +68,7 @@ def test_a_version_whose_private_head_is_worse_is_held_back_and_a_rollback_bring
     assert len(list(store.folder.glob("private-*"))) == 1
 
 
+@pytest.mark.slow
 def test_a_rollback_of_a_running_fleet_brings_back_each_devices_own_head(together, fleet):
     def run(head, **options):
         model = new_model()
@@ -76,7 +78,8 @@ def test_a_rollback_of_a_running_fleet_brings_back_each_devices_own_head(togethe
             train(node, model, 2, head + 0.125)
             wait_until(lambda: not node.next_round(timeout=0) or train(node, model, 2, head + 0.125), "rest")
             if head == 0.5:
-                operator.submit(roll_back, 1)  # not in the trainer's thread, which has to load it
+                # Not in the trainer's thread, which has to load it.
+                operator.submit(roll_back, 1)
             wait_until(
                 lambda: not node.next_round(timeout=0.05) and model["body"][0] <= 1, "the rollback", 30
             )

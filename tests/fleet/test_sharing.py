@@ -14,6 +14,9 @@ import gossipfl
 from gossipfl.adapters.factory import adapt
 from gossipfl.adapters.portable.sharing import Sharing
 from gossipfl.weights.layout import Layout
+from testbed.processes import wait_until
+from tests.sidecar.assembled import client
+from tests.sidecar.conftest import sidecar  # noqa: F401
 
 
 def network(seed=0, base_seed=0, width=8):
@@ -169,3 +172,83 @@ def test_any_metric_reaches_the_table_as_text_and_tensorboard(fleet):
     assert "perplexity" in Path("runs", fleet, "curves.svg").read_text()
     logged = events.EventAccumulator(f"runs/{fleet}/tensorboard").Reload()
     assert [each.value for each in logged.Scalars("perplexity")] == [31.5]
+
+
+class Normaliser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(8))
+
+
+def test_the_buffers_of_a_layer_without_weights_are_shared_and_quantised_weights_are_not():
+    model = network()
+    model.update({"normaliser": Normaliser(), "packed": Normaliser()})
+    model["packed"].register_buffer("weight", torch.zeros(8, 8, dtype=torch.int32))
+    model["base"].register_buffer("scale", torch.ones(8))
+    names = {spec.name for spec in adapt(model, None, Sharing("trainable")).specs}
+    assert {name for name in names if not name.startswith(("body", "head"))} == {"normaliser.mean"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda base: base.weight.data.mul_(0.9),
+        lambda base: base.codebook[-1].add_(1),
+        lambda base: setattr(base, "codebook", base.codebook + torch.arange(8).eq(7)),
+    ],
+    ids=["through data", "a buffer in place", "a buffer replaced"],
+)
+def test_a_change_to_the_base_is_refused_at_the_next_snapshot(change):
+    model = network()
+    model["base"].register_buffer("codebook", torch.zeros(8))
+    adapter = adapt(model, None, Sharing("trainable"))
+    change(model["base"])
+    with pytest.raises(gossipfl.UsageError, match=r'"base.(weight|codebook)" was frozen at the start'):
+        adapter.view()
+
+
+def test_the_base_is_hashed_again_only_for_a_version_which_finds_a_single_changed_value():
+    model = network()
+    adapter = adapt(model, None, Sharing("trainable"))
+    model["base"].weight.data[-1, -1] += 1
+    adapter.view()
+    with pytest.raises(gossipfl.UsageError, match=r'"base.weight" was frozen at the start'):
+        adapter.after_version(Path("adapter"))
+
+
+def test_share_private_and_state_work_through_a_sidecar(sidecar):  # noqa: F811
+    def run(seed):
+        model = network(seed)
+        optimizer, ema = torch.optim.SGD(model.parameters(), 0.1), torch.optim.swa_utils.AveragedModel(model)
+        options = {
+            "share": "trainable",
+            "private": "head",
+            "state": {"ema": ema},
+            "socket": "a/gossipfl.sock",
+        }
+        with client.join(model, optimizer, samples=16, epochs=2, **options) as node:
+            for x in node.batches([torch.ones(8, 8)] * 2):
+                step(model, optimizer, x)
+                ema.update_parameters(model)
+        return model, ema
+
+    side = sidecar("a", "--stay", no_mdns=1)
+    (model, ema), (resumed, resumed_ema) = run(1), run(2)
+    assert sorted(load_file(side.state / "model.safetensors")) == ["body.bias", "body.weight"]
+    assert np.array_equal(load_file(side.state / "private.safetensors")["head.bias"], model["head"].bias.data)
+    assert gossipfl.verify_model_sync(model, resumed) and gossipfl.verify_model_sync(ema, resumed_ema)
+    assert resumed_ema.n_averaged == 4
+
+
+def test_a_loop_that_ends_while_a_peer_with_other_data_trains_on_is_warned(together, capfd):
+    heard = []
+
+    def warned():
+        heard.append(capfd.readouterr().err)
+        return "ended early" in "".join(heard)
+
+    def run(until, **options):
+        with gossipfl.join({"w": np.zeros(4)}, samples=100, **options) as node:
+            wait_until(lambda: node.step(1) or until(), "the warning", 30)
+
+    together(lambda **node: run(lambda: True, **node), lambda **node: run(warned, **node))

@@ -2,8 +2,6 @@
 
 import fnmatch
 import json
-import os
-import tempfile
 from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional, Set, Tuple
 
 from gossipfl.adapters.portable.arguments import check_no_optimizer
@@ -11,9 +9,10 @@ from gossipfl.adapters.portable.arrays import ArraysModel
 from gossipfl.adapters.portable.extra_state import ExtraState
 from gossipfl.adapters.portable.frozen_base import FrozenBase
 from gossipfl.adapters.portable.model import Array, Arrays, Model
+from gossipfl.adapters.portable.peft_folder import PeftFolder, peft_model_in
 from gossipfl.adapters.portable.torch_arrays import is_torch_module, torch
 from gossipfl.adapters.portable.torch_module import TorchModel, plain_names
-from gossipfl.errors import GossipError, UsageError
+from gossipfl.errors import UsageError
 
 PRIVATE_PREFIX, STATE_PREFIX = "private/", "state/"
 
@@ -34,14 +33,14 @@ class Unshared:
 
     def __init__(
         self,
-        owner: Any = None,
+        peft: Optional[PeftFolder] = None,
         base: Optional[FrozenBase] = None,
         private: Optional[Model] = None,
         state: Optional[ExtraState] = None,
     ) -> None:
         self.base_hashes = base.hashes() if base else []
         self.has_local = bool(private or state)
-        self._owner, self._base, self._private, self._state = owner, base, private, state
+        self._peft, self._base, self._private, self._state = peft, base, private, state
 
     def local_view(self) -> Tuple[str, Dict[str, Array]]:
         """A JSON outline, and arrays that may share the model's memory. It is taken with each snapshot."""
@@ -77,33 +76,19 @@ class Unshared:
             self._state.follow(model.arrays(), arrays)
         model.load(arrays)
 
-    def write_peft_folder(self, folder: str) -> None:
-        """What `PeftModel.from_pretrained` loads. It does nothing for another kind of model."""
-        if not is_peft_model(self._owner):
-            return
-        try:
-            os.makedirs(folder, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=folder) as new:
-                # Unless it is told, peft asks the model hub whether the embeddings have been resized.
-                self._owner.save_pretrained(new, save_embedding_layers=False)
-                for inside, _, files in os.walk(new):
-                    target = os.path.join(folder, os.path.relpath(inside, new))
-                    os.makedirs(target, exist_ok=True)
-                    for name in files:
-                        os.replace(os.path.join(inside, name), os.path.join(target, name))
-        except OSError as error:
-            raise GossipError(f"Cannot write the adapter to {folder}: {error.strerror or error}.") from None
-
-
-def is_peft_model(model: Any) -> bool:
-    return hasattr(model, "peft_config") and hasattr(model, "save_pretrained")
+    def after_version(self, peft_folder: str) -> str:
+        """Writes a peft model's folder, and checks the whole base. Returns a warning, if there is one."""
+        warning = self._peft.write(peft_folder) if self._peft else ""
+        if self._base:
+            self._base.check(every_value=True)
+        return warning
 
 
 def divide_torch(module: Any, optimizer: Any, sharing: Sharing) -> Tuple[TorchModel, Unshared]:
     if sharing.share not in ("all", "trainable"):
         raise UsageError(f'share must be "all" or "trainable", not {sharing.share!r:.60}.')
     if sharing == SHARE_ALL:
-        return TorchModel(module, optimizer), Unshared(module)
+        return TorchModel(module, optimizer), Unshared(_peft_folder(module))
     state, names = module.state_dict(keep_vars=True), plain_names(module)
     entries = {name: state[key] for key, name in names.items()}
     frozen = {names[key] for key in _frozen_keys(module, state)} if sharing.share == "trainable" else set()
@@ -114,8 +99,8 @@ def divide_torch(module: Any, optimizer: Any, sharing: Sharing) -> Tuple[TorchMo
     parameters = [(names.get(key, key), each) for key, each in module.named_parameters()]
     orders = [[name for name, each in parameters if each.requires_grad or whole] for whole in (True, False)]
     return shared, Unshared(
-        module,
-        FrozenBase({name: entries[name] for name in frozen}) if frozen else None,
+        _peft_folder(module),
+        FrozenBase(module, {name: key for key, name in names.items() if name in frozen}) if frozen else None,
         TorchModel(module, None, private) if private else None,
         None if sharing.state is None else ExtraState(sharing.state, shared.arrays(), frozen, orders),
     )
@@ -142,19 +127,40 @@ def check_model_kind(model: Any, optimizer: Any, kinds: str) -> None:
         raise UsageError(f"The model must be {kinds}, not {type(model).__name__}.{hint}")
 
 
+def _peft_folder(module: Any) -> Optional[PeftFolder]:
+    if peft_model_in(module) is None:
+        return None
+    return PeftFolder(module, set(_frozen_keys(module, module.state_dict(keep_vars=True))))
+
+
 def _frozen_keys(module: Any, state: Mapping[str, Any]) -> Collection[str]:
-    """A layer's buffers go with its parameters, but running statistics change even in a frozen layer."""
+    """A layer's buffers are frozen with its weights, unless they are running statistics.
+
+    A layer with no weights, such as a normaliser or a codebook, is likely to learn in its buffers.
+    """
     trained = {key for key, entry in state.items() if getattr(entry, "requires_grad", False)}
     changing = {key.rpartition(".")[0] for key in trained}
     changing.update(
         path for path, layer in module.named_modules() if getattr(layer, "track_running_stats", 0)
     )
-    return [
-        key
-        for key, entry in state.items()
-        if key not in trained
-        and (isinstance(entry, torch.nn.Parameter) or key.rpartition(".")[0] not in changing)
-    ]
+    with_weights = {key.rpartition(".")[0] for key, entry in state.items() if _is_weight(entry)}
+    parameters = {key for key, entry in state.items() if isinstance(entry, torch.nn.Parameter)}
+    buffers = set(map(id, module.buffers()))
+
+    def is_frozen(key: str) -> bool:
+        layer = key.rpartition(".")[0]
+        if key in parameters:
+            return key not in trained
+        return layer not in changing and (layer in with_weights or id(state[key]) not in buffers)
+
+    return list(filter(is_frozen, state))
+
+
+def _is_weight(entry: Any) -> bool:
+    """Quantised layers keep theirs as buffers: matrices of integers, or of one-byte floats."""
+    if isinstance(entry, torch.nn.Parameter) or not isinstance(entry, torch.Tensor):
+        return isinstance(entry, torch.nn.Parameter)
+    return entry.dim() > 1 and (entry.element_size() == 1 or not entry.is_floating_point())
 
 
 def _private_names(patterns: Any, entries: Mapping[str, Any]) -> Set[str]:

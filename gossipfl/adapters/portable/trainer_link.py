@@ -6,13 +6,14 @@ import threading
 import warnings
 from typing import Any, Callable, List, Mapping, Optional
 
-from gossipfl.adapters.portable.sharing import is_peft_model
+from gossipfl.adapters.portable.peft_folder import peft_model_in
 from gossipfl.errors import UsageError
 
 _METRIC_SPELLINGS = {
     **dict.fromkeys(["eval_accuracy", "val_accuracy", "val_acc", "val/acc", "val/accuracy"], "accuracy"),
     **dict.fromkeys(["eval_loss", "val/loss"], "val_loss"),
 }
+_ROUNDING = 1e-6  # or 1 / 49 * 49 would fall short of a step
 _open_links: List["TrainerLink"] = []
 
 
@@ -29,7 +30,8 @@ class TrainerLink:
         """The user's arguments win over the `defaults`."""
         for link in [link for link in _open_links if link is self or link.arguments == self.arguments]:
             link.close(KeyboardInterrupt())  # a trainer need not say that it has been interrupted
-        arguments = {"share": "trainable" if is_peft_model(model) else "all", **defaults, **self.arguments}
+        share = "all" if peft_model_in(model) is None else "trainable"
+        arguments = {"share": share, **defaults, **self.arguments}
         self.node = self._join(model, optimizer, **arguments).__enter__()
         self.progress = self.node.progress
         _open_links.append(self)
@@ -60,6 +62,15 @@ class TrainerLink:
                 self.node.record(**{_METRIC_SPELLINGS.get(name, name): value})
             except UsageError:
                 warnings.warn(f'gossipfl does not record the metric "{name}".', stacklevel=1)
+
+    def catch_up(self, step: Callable[[], object], taken: int, length: int) -> int:
+        """Steps a schedule of `length` steps as far as the fleet has come. Returns the steps then `taken`."""
+        due = min(int(self.progress * length + _ROUNDING), length - 1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it steps before the optimizer has
+            for _ in range(taken, due):
+                step()
+        return max(taken, due)
 
     def close(self, error: Optional[BaseException] = None) -> None:
         node, self.node = self.node, None

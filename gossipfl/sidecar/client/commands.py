@@ -100,8 +100,10 @@ class CommandHandler:
             self._unshared.load_shared(self._model, arrays)
         elif kind == "load_local":
             self._unshared.load_local(fields["outline"], arrays)
-        elif kind == "write_peft_folder":
-            self._unshared.write_peft_folder(fields["folder"])
+        elif kind == "after_version":
+            warning = self._unshared.after_version(fields["folder"])
+            if warning:
+                say(warning)
         elif kind == "load_optimizer":
             if not (fields["outline"] and self._load_optimizer(fields["outline"], arrays)):
                 self._load_optimizer(*self._first_optimizer)

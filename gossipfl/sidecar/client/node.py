@@ -194,15 +194,18 @@ class Node:
     def batches(self, loader: Iterable[Any], *, schedule: bool = True) -> Iterator[Any]:
         """Goes through `loader` again and again until the fleet's budget is spent, and calls `step` for you.
 
-        With `schedule`, the optimizer's rate warms up and then falls with the fleet's progress.
+        With `schedule`, the optimizer's rate warms up and then falls with the fleet's progress, unless a
+        scheduler or the loop sets it.
         """
         self._with_budget("batches()")
         return until_done(
             self,
             loader,
             self._optimizer if schedule else None,
+            self._hello["samples"],
             lambda: self._samples,
             lambda: self._status().get("lr", 0.0),
+            say,
         )
 
     def record(self, **figures: Any) -> None:
