@@ -49,16 +49,20 @@ def show_simulation(
         titles = ["Trained by", *(printable(words.metric_name(name)) for name in scores.fleet)]
         rows = [[run, *(found.get(name, "no data") for name in scores.fleet)] for run, found in cells.items()]
         console().print(table(titles, rows, range(1, len(titles))))
+    warn(scores.warnings)
+    if not scores.held_out:
+        warn(["These scores are of samples that were trained on, so they flatter every model."])
     metric = deciding_metric(scores.fleet)
     if metric is None:
         warn(["Nothing was scored. A task file needs `val_data` or `evaluate` for that."])
         return
     bars = [(run, found[metric], cells[run][metric]) for run, found in runs.items() if metric in found]
+    kind = "held-out" if scores.held_out else "training"
     try:
         plot.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(plot, bar_chart(f"Held-out {printable(words.metric_name(metric))}", bars))
+        write_atomically(plot, bar_chart(f"{kind.capitalize()} {printable(words.metric_name(metric))}", bars))
     except OSError as error:
         warn([f"Cannot write the plot to {plot}: {error.strerror}."])
         return
     if not as_json:
-        say(f"All are scored on the same held-out samples. The plot is {plot}.")
+        say(f"All are scored on the same {kind} samples. The plot is {plot}.")

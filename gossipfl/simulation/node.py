@@ -15,7 +15,7 @@ import msgspec
 from gossipfl.api.session import Session
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.node.reports.outcome import Outcome
-from gossipfl.observe.logs import make_log
+from gossipfl.observe.logs import Log, make_log
 from gossipfl.options.definitions import NodeOptions, TaskOptions
 from gossipfl.options.resolving import resolve
 from gossipfl.simulation.processes import Event, Plan
@@ -54,7 +54,19 @@ class _Reporter(RunCallbacks):
             self.report("progress")
 
     def on_finish(self, session: Session, outcome: Outcome) -> None:
-        self.report("finished", metrics=outcome.current.figures().metrics, text=outcome.model_sha256)
+        figures = outcome.current.figures()
+        self.report("finished", metrics=figures.metrics, text=outcome.model_sha256, seen=figures.seen)
+
+    def passing_on_warnings(self, log: Log) -> Log:
+        """The log's file is deleted with the simulation's folder."""
+        write = log.warning
+
+        def warning(event: str, **fields: Any) -> None:
+            write(event, **fields)
+            self.report("warning", text=f"{event}: {fields['detail']}" if fields.get("detail") else event)
+
+        log.warning = warning
+        return log
 
     def report(self, kind: str, **fields: Any) -> None:
         session = self._session
@@ -90,7 +102,7 @@ def main() -> None:
     reporter, task_file = _Reporter(pipe, plan), Path(plan.task_file) if plan.task_file else None
     try:
         node, task = resolve(NodeOptions, plan.node), resolve(TaskOptions, plan.task)
-        run(task_file, node, task, make_log("info", "text"), reporter)
+        run(task_file, node, task, reporter.passing_on_warnings(make_log("info", "text")), reporter)
     except _NothingToTrainError:
         reporter.report("finished")
     except GossipError as error:

@@ -16,6 +16,8 @@ import msgspec
 
 from gossipfl.errors import GossipError, UsageError
 
+_MAX_WARNINGS = 20
+
 
 class Plan(msgspec.Struct, frozen=True):
     """What one process is to run. The options are given by name."""
@@ -29,17 +31,20 @@ class Plan(msgspec.Struct, frozen=True):
 class Event(msgspec.Struct, frozen=True):
     """One line from a process."""
 
-    kind: str  # training, progress, finished, refused or failed
+    kind: str  # training, progress, warning, finished, refused or failed
     progress: float = 0.0
     peers: int = 0
     metrics: Dict[str, float] = {}
-    text: str = ""  # the model's hash, or the error
+    text: str = ""  # the model's hash, or the warning or error
+    seen: bool = False  # the metrics are of samples that were trained on
 
 
 class Processes:
     """Owns the processes, by name. Each logs to a file in `folder`."""
 
     def __init__(self, folder: Path, threads: int) -> None:
+        self.warnings: dict[str, None] = {}  # of all the nodes, each once and in order
+        self.seen = False  # some node has scored samples that it trained on
         self._folder = folder
         self._running: dict[str, subprocess.Popen[bytes]] = {}
         self._finished: set[str] = set()
@@ -98,7 +103,12 @@ class Processes:
             event = msgspec.json.decode(line, type=Event)
             if event.kind in ("refused", "failed"):
                 raise (UsageError if event.kind == "refused" else GossipError)(event.text)
+            if event.kind == "warning":
+                if len(self.warnings) < _MAX_WARNINGS:
+                    self.warnings[event.text] = None
+                continue
             if event.kind == "finished":
+                self.seen |= event.seen
                 self._finished.add(name)
             return name, event
 

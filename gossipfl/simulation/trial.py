@@ -23,11 +23,13 @@ ShowProgress = Callable[[str, float], None]  # what is being trained, and the sh
 
 @dataclass(frozen=True)
 class Scores:
-    """Each model's metrics, all on the same held-out samples. A node with no data has none."""
+    """Each model's metrics, all on the same samples. A node with no data has none."""
 
     fleet: Metrics
     alone: list[Metrics]
     pooled: Metrics
+    held_out: bool  # False if samples that were trained on have been scored
+    warnings: list[str]
 
 
 class Trial:
@@ -94,4 +96,4 @@ def simulate(
         with contextlib.closing(trial.processes):
             fleet = trial.run_fleet(show, **options)
             *alone, pooled = trial.run_apart([*names, POOLED], show)
-    return Scores(fleet, alone, pooled)
+    return Scores(fleet, alone, pooled, not trial.processes.seen, list(trial.processes.warnings))

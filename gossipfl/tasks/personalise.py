@@ -18,7 +18,10 @@ def personalise(session: Session, loop: Loop, outcome: Outcome) -> str:
     metric = "macro_f1" if "macro_f1" in fleets else deciding_metric(fleets)
     kept, line = None, "not made, as this device holds no data out to score it on"
     try:
-        if metric and task.samples:
+        with session.away():
+            # On samples that it was trained on, a copy that only memorises them would win.
+            comparable = metric and task.samples and not loop.score(None).figures.seen
+        if metric and comparable:
             with session.away():
                 tensors, scores = loop.fine_tuned()
             ours, theirs = scores.get(metric, fleets[metric]), fleets[metric]

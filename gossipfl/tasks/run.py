@@ -136,7 +136,8 @@ def _run_in_our_loop(
 
         if node.watch and options.data:
             stack.enter_context(Watcher([options.data], on_change))
-        loop = Loop(tasks.first(session, changed, callbacks.say), options.private)
+        private = (*(options.private or ()), *(tasks.private if isinstance(tasks, FileTask) else ()))
+        loop = Loop(tasks.first(session, changed, callbacks.say), private)
 
         def on_outcome(outcome: Outcome) -> None:
             callbacks.on_finish(session, outcome)

@@ -6,6 +6,7 @@ It is ordinary Python that defines `model` and `train_data`, and perhaps a few m
 from __future__ import annotations
 
 import contextlib
+import difflib
 import inspect
 import os
 import sys
@@ -89,6 +90,7 @@ class FileTask:
                 raise UsageError(
                     f"{path} does not define `{name}`. A task file needs `model` and `train_data`."
                 )
+        self.private, self._unknown_share = _private_patterns(names.get("private")), _check_share(path, names)
         model = self._model = value_of(names["model"])
         if not isinstance(model, torch.nn.Module):
             raise UsageError(f"`model` in {path} must be a torch.nn.Module, not {type(model).__name__}.")
@@ -120,6 +122,8 @@ class FileTask:
     def first(self, session: Session, changed: threading.Event, say: Callable[[str, str], None]) -> Task:
         """Under --watch it waits until the data can be read. The watcher sets `changed`."""
         self._session, self._say = session, say
+        if self._unknown_share:
+            session.log.warning("share not used", detail=f"{self._unknown_share} Every tensor is shared.")
         if session.options.watch and not self._watching:
             session.log.warning(
                 "nothing to watch",
@@ -247,6 +251,23 @@ def execute(path: Path) -> dict[str, Any]:
 
 def is_text(value: object, text: str) -> bool:
     return isinstance(value, str) and value == text
+
+
+def _private_patterns(value: object) -> tuple[str, ...]:
+    """A file may use the name for something else, such as a data set."""
+    patterns = [value] if isinstance(value, str) else value if isinstance(value, (list, tuple, set)) else ()
+    return tuple(patterns) if all(isinstance(each, str) for each in patterns) else ()
+
+
+def _check_share(path: Path, names: dict[str, Any]) -> str:
+    """Refuses a misspelling. Other text may be the file's own, such as a path, so it returns a warning."""
+    share, choices = names.get("share"), ("all", "trainable")
+    if not isinstance(share, str) or share in choices:
+        return ""
+    fault = f'`share` in {path} must be "all" or "trainable", not {share!r:.60}.'
+    if difflib.get_close_matches(share.lower(), choices, cutoff=0.8):
+        raise UsageError(fault)
+    return fault
 
 
 def _has_batch_norm(model: torch.nn.Module) -> bool:

@@ -1,15 +1,27 @@
 """`gossipfl simulate`, `--private` and `--personalise`."""
 
+import io
 import json
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from gossipfl.cli.simulation_view import show_simulation
+from gossipfl.errors import UsageError
+from gossipfl.observe.logs import make_log
+from gossipfl.options.definitions import NodeOptions, TaskOptions
+from gossipfl.options.resolving import resolve
+from gossipfl.simulation.node import _Reporter
+from gossipfl.simulation.processes import Plan, Processes
+from gossipfl.tasks.callbacks import RunCallbacks
+from gossipfl.tasks.run import run
 from testbed.processes import GOSSIPFL
 from tests.cli.conftest import gossipfl, refusal
+from tests.tasks.helpers import picture
 
 
 @pytest.mark.slow
@@ -49,3 +61,57 @@ def test_devices_whose_labels_disagree_keep_a_personal_model_that_is_better_ther
     Path("rows.csv").write_text("x,y\n0,0\n")
     assert "\toff\t" in gossipfl("predict", "rows.csv", "--model", node.state / "personal.safetensors").stdout
     assert gossipfl("predict", "rows.csv", "--model", node.state).returncode == 0
+
+
+def run_here(task_file=None, callbacks=None, log=None, **options):
+    node = resolve(NodeOptions, {"no_mdns": True})
+    task = resolve(TaskOptions, {"epochs": 1, "device": "cpu", **options})
+    run(task_file, node, task, log or make_log("info", "text"), callbacks or RunCallbacks())
+    return node.project / node.name
+
+
+def leaking_images():
+    """The validation images are the training images."""
+    for side in ("train", "val"):
+        for colour in range(0, 240, 20):
+            picture(Path("images", side, "dark" if colour < 120 else "light", f"{colour}.png"), colour)
+    return {"data": "images", "model": "mlp"}
+
+
+def test_scores_of_training_samples_are_not_called_held_out_and_warnings_are_shown(fleet, capsys):
+    pipe = io.BytesIO()
+    reporter = _Reporter(pipe, Plan({}, {}))
+    run_here(None, reporter, reporter.passing_on_warnings(make_log("info", "text")), **leaking_images())
+    capsys.readouterr()
+
+    def replay(self, name, plan):
+        process = self._running[name] = mock.Mock()
+        for line in pipe.getvalue().splitlines():
+            self._lines.put((name, process, line))
+
+    with mock.patch.multiple(Processes, start=replay, kill=lambda self, name: self._running.pop(name)):
+        show_simulation(2, TaskOptions(), None, Path("plot.svg"), as_json=False)
+    out, err = capsys.readouterr()
+    assert "same training samples" in out and "Training accuracy" in Path("plot.svg").read_text()
+    assert "trained on, so they flatter" in err and "gossipfl: data: " in err
+
+
+def test_no_personal_model_is_made_where_only_training_samples_could_score_it(fleet, capsys):
+    folder = run_here(personalise=True, **leaking_images())
+    assert "not made" in capsys.readouterr().err and not (folder / "personal.safetensors").exists()
+
+
+def test_a_task_file_may_name_private_tensors_and_may_not_misspell_share(fleet):
+    path = Path("task.py")
+    text = (
+        "import torch\nmodel = torch.nn.Linear(4, 2)\ntrain_data = torch.ones(8, 4), torch.ones(8).long()\n"
+    )
+    path.write_text(text + "share = 'trainabel'")
+    with pytest.raises(UsageError, match=r'`share` in task\.py must be "all" or "trainable"'):
+        run_here(path)
+    path.write_text(text + "private, share = ['bias'], '/mnt/share'")
+    folder = run_here(path)
+    assert [list(load_file(folder / f"{name}.safetensors")) for name in ("model", "private")] == [
+        ["weight"],
+        ["bias"],
+    ]
