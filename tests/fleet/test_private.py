@@ -70,6 +70,7 @@ def test_a_version_whose_private_head_is_worse_is_held_back_and_a_rollback_bring
 
 @pytest.mark.slow
 def test_a_rollback_of_a_running_fleet_brings_back_each_devices_own_head(together, fleet):
+
     def run(head, **options):
         model = new_model()
         with ThreadPoolExecutor(1) as operator, join(model, **options) as node:
@@ -79,7 +80,7 @@ def test_a_rollback_of_a_running_fleet_brings_back_each_devices_own_head(togethe
             wait_until(lambda: not node.next_round(timeout=0) or train(node, model, 2, head + 0.125), "rest")
             if head == 0.5:
                 # Not in the trainer's thread, which has to load it.
-                operator.submit(roll_back, 1)
+                operator.submit(roll_back, 1, "--timeout", 1)
             wait_until(
                 lambda: not node.next_round(timeout=0.05) and model["body"][0] <= 1, "the rollback", 30
             )
