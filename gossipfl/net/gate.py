@@ -34,7 +34,7 @@ from gossipfl.protocol.orders import OrderBook
 from gossipfl.protocol.progress import Ledger
 from gossipfl.protocol.provenance import Provenance
 from gossipfl.protocol.records import History, Member, id_suffix
-from gossipfl.protocol.scores import DeviceScore
+from gossipfl.protocol.scores import DeviceScore, device_of
 from gossipfl.protocol.versions import Version
 from gossipfl.protocol.work import Contribution
 
@@ -175,8 +175,8 @@ class Gate:
         if isinstance(message, Describe):
             return dataclasses.replace(message, member=member)
         if isinstance(message, Scores):
-            verdict = message.verdict and self._checked_version(device, message.verdict)
-            return Scores(member, self._checked_scores(_scores_of(member), message.scores), verdict)
+            verdict = message.verdict and self._checked_version(device, message.verdict, member)
+            return Scores(member, self._checked_scores(_scores_of(member), message.scores, member), verdict)
         return dataclasses.replace(message, member=member, held=self._checked_work(message.held))
 
     def _checked_provenance(self, device: str, theirs: Provenance) -> Provenance:
@@ -206,20 +206,22 @@ class Gate:
             )
         }
 
-    def _checked_scores(self, purpose: str, scores: Mapping[str, DeviceScore]) -> dict[str, DeviceScore]:
-        """No node may score in the place of another's state folder either."""
-        owners = {
-            row.device: row.node for row in (*(each.member for each in self._rows.values()), self._our_row())
-        }
-        return {
-            key: each
-            for key, each in scores.items()
-            if owners.get(key, each.node) == each.node
-            and self._signer.is_signed(purpose, _content(key, each), each.signature, each.node)
-        }
+    def _checked_scores(
+        self, purpose: str, scores: Mapping[str, DeviceScore], *senders: Member
+    ) -> dict[str, DeviceScore]:
+        """Where rows name a state folder, only their nodes score for it. A renamed node has several rows."""
+        rows = (*(each.member for each in self._rows.values()), self._our_row(), *senders)
+        folders, scorers = {row.device for row in rows}, {(row.device, row.node) for row in rows}
 
-    def _checked_version(self, device: str, version: Version) -> Version:
-        if self._checked_scores(f"scores {version.sha256}", version.scores) != version.scores:
+        def is_valid(key: str, score: DeviceScore) -> bool:
+            folder = device_of(key)
+            signer = score.node if folder not in folders or (folder, score.node) in scorers else ""
+            return self._signer.is_signed(purpose, _content(key, score), score.signature, signer)
+
+        return {key: each for key, each in scores.items() if is_valid(key, each)}
+
+    def _checked_version(self, device: str, version: Version, *senders: Member) -> Version:
+        if self._checked_scores(f"scores {version.sha256}", version.scores, *senders) != version.scores:
             raise self._refusal(device, "scores that their devices have not signed")
         return version
 
@@ -283,7 +285,8 @@ class _GuardedChannel:
 
 
 def _content(key: str, entry: Contribution | DeviceScore) -> bytes:
-    return wire.encode((key, replace(entry, signature=b"")))
+    subject = device_of(key) if isinstance(entry, DeviceScore) else key
+    return wire.encode((subject, replace(entry, signature=b"")))
 
 
 def _scores_of(member: Member) -> str:

@@ -9,6 +9,8 @@ from typing import Counter, Dict, Iterable, Mapping, Optional, Sequence, Tuple
 from msgspec import Meta, Struct, field
 from typing_extensions import Annotated
 
+from gossipfl.protocol import wire
+from gossipfl.protocol.coverage import MAX_DEVICES
 from gossipfl.protocol.records import (
     MAX_CLASS_CHARS,
     MAX_CLASSES,
@@ -19,6 +21,7 @@ from gossipfl.protocol.records import (
     Measure,
     Signature,
     Text,
+    id_suffix,
 )
 
 MAX_PARENTS = 3
@@ -60,6 +63,35 @@ class DeviceScore(Struct, frozen=True):
     changes: Annotated[Dict[Id, Change], Meta(max_length=MAX_PARENTS)] = field(default_factory=dict)
     max_drop: Optional[Amount] = None  # None if it lets a worse version become current
     signature: Signature = b""  # where there are device keys
+
+
+def device_of(key: str) -> str:
+    """The state folder that a key of a scoresheet names."""
+    return key.partition("/")[0]
+
+
+def by_scorer(scores: Mapping[str, DeviceScore]) -> dict[tuple[str, str], DeviceScore]:
+    """By state folder and node. Any node can claim a folder, but a device key fixes the node's name."""
+    return {(device_of(key), score.node): score for key, score in scores.items()}
+
+
+def merge_scores(
+    ours: Mapping[str, DeviceScore], theirs: Mapping[str, DeviceScore]
+) -> dict[str, DeviceScore]:
+    """Of a scorer that has scored twice, around a restart, every node keeps the same score.
+
+    Nodes that claim one state folder each get a key of their own, so that none displaces another.
+    """
+    known = by_scorer(ours)
+    for scorer, score in by_scorer(theirs).items():
+        old = known.get(scorer)
+        if old != score and (wire.encode(score) > wire.encode(old) if old else len(known) < MAX_DEVICES):
+            known[scorer] = score
+    claims = Counter(device for device, _ in known)
+    return {
+        device if claims[device] == 1 else f"{device}/{id_suffix(node)}": score
+        for (device, node), score in known.items()
+    }
 
 
 def pooled(scores: Sequence[DeviceScore]) -> Figures:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import Callable, Sequence
+
+from msgspec.structs import replace
 
 from gossipfl.errors import GossipError, PeerError
 from gossipfl.net import limits
@@ -35,18 +38,43 @@ class FleetVersions:
     problems: list[str]
 
     def merged(self) -> Catalogue:
-        """Of two records of one model, the one that more devices have scored stands."""
-        known: dict[str, Version] = {}
-        for _, catalogue in self.answers:
+        records: dict[str, list[tuple[Member, Version]]] = {}
+        for member, catalogue in self.answers:
             for version in catalogue.versions:
-                if version.sha256 not in known or len(version.scores) > len(known[version.sha256].scores):
-                    known[version.sha256] = version
+                records.setdefault(version.sha256, []).append((member, version))
+        known = {sha256: _most_credible(given) for sha256, given in records.items()}
         versions = tuple(sorted(known.values(), key=lambda each: (each.number, each.sha256)))
         stored = tuple(sha256 for sha256 in known if self.storing(sha256))
         return Catalogue(versions, stored, self.answers[0][1].current)
 
     def storing(self, sha256: str) -> list[Member]:
         return [member for member, catalogue in self.answers if sha256 in catalogue.stored]
+
+
+def _most_credible(records: Sequence[tuple[Member, Version]]) -> Version:
+    """Of several records of one model, the one with the most scores. A device key can invent scores, though.
+
+    Its record cannot be checked, as it may predate device keys. So it yields to a scored one from a holder of
+    the fleet key, or from more devices.
+    """
+    from_devices = [(member.node, _unsigned(version)) for member, version in records if member.device_key]
+
+    def rank(record: tuple[Member, Version]) -> tuple[bool, float, int]:
+        member, version = record
+        claim = _unsigned(version)
+        backers = (
+            len({node for node, each in from_devices if each == claim}) if member.device_key else math.inf
+        )
+        return bool(version.scores), backers, len(version.scores)
+
+    return max(records, key=rank)[1]
+
+
+def _unsigned(version: Version) -> Version:
+    """Honest nodes hold the same scores under different signatures."""
+    return replace(
+        version, scores={key: replace(each, signature=b"") for key, each in version.scores.items()}
+    )
 
 
 async def fleet_versions(transport: Transport, live: Sequence[Member]) -> FleetVersions:

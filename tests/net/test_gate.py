@@ -16,7 +16,7 @@ from gossipfl.protocol.orders import Kind, Order, OrderBook
 from gossipfl.protocol.progress import Ledger
 from gossipfl.protocol.provenance import Provenance
 from gossipfl.protocol.records import History, Member, Result, id_suffix
-from gossipfl.protocol.scores import DeviceScore, Figures
+from gossipfl.protocol.scores import DeviceScore, Figures, merge_scores
 from gossipfl.protocol.versions import Version
 from gossipfl.protocol.work import Contribution, counter_of
 from tests.net.helpers import KEY, nodes, run
@@ -85,6 +85,30 @@ def test_scores_count_only_as_their_device_signed_them(trio):
         assert ash.hears(thief, Scores(thief.row, forged)).scores == {}
         with pytest.raises(PeerError, match="have not signed"):
             ash.hears(thief, Scores(thief.row, verdict=Version(1, "ab", scores=forged)))
+
+
+def test_a_renamed_board_scores_whichever_of_its_rows_was_heard_last(trio):
+    ash, birch, thief = trio
+    before = Device("host-b", KEY)
+    before.row = replace(before.row, device="birch")
+    ash.hears(birch, birch.table())
+    for each in (ash, thief):
+        each.hears(before, before.table())
+    scores = thief.hears(birch, Scores(birch.row, {"birch": DeviceScore("birch")})).scores
+    assert ash.hears(thief, Scores(thief.row, scores)).scores == scores != {}
+
+
+def test_a_device_that_claims_anothers_state_folder_does_not_displace_its_score(trio):
+    ash, birch, thief = trio
+    thief.row = replace(thief.row, device="birch")
+    sheet = {}
+    for each, f1 in ((birch, 0.2), (thief, 1.0)):
+        ash.hears(each, each.table())
+        score = DeviceScore(each.row.node, Figures({"f1": f1}))
+        sheet = merge_scores(sheet, ash.hears(each, Scores(each.row, {"birch": score})).scores)
+    assert sorted(each.node for each in sheet.values()) == ["birch", "thief"]
+    birch.hears(thief, thief.table())
+    assert birch.hears(ash, Scores(ash.row, verdict=Version(1, "ab", scores=sheet))).verdict.scores == sheet
 
 
 def test_a_device_replaces_the_fleets_history_only_on_an_order(trio):

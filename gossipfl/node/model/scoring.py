@@ -7,6 +7,8 @@ import contextlib
 import hashlib
 from typing import Mapping
 
+from msgspec.structs import replace
+
 from gossipfl.errors import PeerError
 from gossipfl.net.transport import Channel, Target, Transport, request
 from gossipfl.node.members.fleet import Fleet
@@ -14,10 +16,9 @@ from gossipfl.node.model.ancestry import Ancestry
 from gossipfl.node.model.rounds import Rounds
 from gossipfl.node.runtime import Runtime
 from gossipfl.protocol import finish, messages, verdict, wire
-from gossipfl.protocol.coverage import MAX_DEVICES
 from gossipfl.protocol.messages import Scores
 from gossipfl.protocol.records import Member, Result
-from gossipfl.protocol.scores import DeviceScore
+from gossipfl.protocol.scores import DeviceScore, by_scorer, merge_scores
 from gossipfl.protocol.versions import Version
 
 _SWAP_SECONDS = 0.05
@@ -47,21 +48,17 @@ class Scoresheet:
         return self._digest if self._open() else ""
 
     def unscored(self) -> list[Member]:
-        return finish.yet_to_score(self._fleet.roster().same_lineage, self._scores) if self._open() else []
+        if not self._open():
+            return []
+        scored, due = by_scorer(self._scores), finish.yet_to_score(self._fleet.roster().same_lineage, ())
+        return [each for each in due if (each.device, each.node) not in scored]
 
     def add(self, published: str, scores: Mapping[str, DeviceScore]) -> None:
-        """Of a device that has scored twice, around a restart, every node keeps the same score."""
         if not (self._open() and published == self._published):
             return
-        for device, score in scores.items():
-            known = self._scores.get(device)
-            if known != score and (
-                wire.encode(score) > wire.encode(known) if known else len(self._scores) < MAX_DEVICES
-            ):
-                self._scores[device] = score
-        self._digest = (
-            hashlib.sha256(" ".join(sorted(self._scores)).encode()).hexdigest()[:16] if self._scores else ""
-        )
+        self._scores = merge_scores(self._scores, scores)
+        scorers = sorted(by_scorer(self._scores))
+        self._digest = hashlib.sha256(wire.encode(scorers)).hexdigest()[:16] if scorers else ""
         self._fleet.refresh()
         self._runtime.changed()
 
@@ -76,7 +73,9 @@ class Scoresheet:
         """
         version, held = self._ancestry.versions[0], self._ancestry.versions[-1]
         if last_current in version.parents and held.sha256 == version.sha256:
-            judged, current = verdict.judge(version, {**version.scores, device: score}, {last_current})
+            judged, current = verdict.judge(
+                version, merge_scores(version.scores, {device: score}), {last_current}
+            )
             if judged.worse:
                 await self._rounds.conclude(judged, current)
         elif worse := verdict.judge(Version(0, "", parents=(last_current,)), {device: score}, {last_current})[
@@ -122,7 +121,22 @@ class Scoresheet:
         if judged is None:
             self.add(result.published, theirs.scores)
         elif result > ours and (judged.sha256, judged.held_back) == (ours.published, ours.held_back):
-            await self._rounds.conclude(judged, ours.sha256, result.number)
+            if (me.device_key or member.device_key) and me.evaluates and not judged.held_back:
+                await self._check_verdict(me, judged, result.number)
+            else:
+                await self._rounds.conclude(judged, ours.sha256, result.number)
+
+    async def _check_verdict(self, me: Member, theirs: Version, number: int) -> None:
+        """Scores are signed and a verdict is not, so we judge again, with any scores that it leaves out."""
+        version, waiting = self._ancestry.versions[0], self._open()
+        scores = merge_scores(self._scores if waiting else version.scores, theirs.scores)
+        if own := by_scorer(scores).get((me.device, me.node)):
+            unjudged = replace(version, number=theirs.number, worse="")
+            await self._rounds.conclude(*verdict.judge(unjudged, scores, own.changes), number)
+        elif waiting:  # for our own score
+            self.add(theirs.sha256, theirs.scores)
+        else:  # we came after the verdict
+            await self._rounds.conclude(theirs, theirs.sha256, number)
 
     def _open(self) -> bool:
         """Whether our result awaits its verdict. Another result has an empty sheet."""
