@@ -19,6 +19,7 @@ from gossipfl.cli.printing import say
 from gossipfl.errors import UsageError
 from gossipfl.observe.logs import make_log, printable
 from gossipfl.options.definitions import NodeOptions
+from gossipfl.options.resolving import NoKeyError
 
 if TYPE_CHECKING:
     from gossipfl.observe.dashboard.server import Dashboard
@@ -193,12 +194,19 @@ def dashboard(**parsed: Any) -> None:
     gossipfl dashboard --name ppe --dashboard-host 0.0.0.0
     """
     options = resolve(NodeOptions, parsed)
-    from gossipfl.remote.dashboard import serve_dashboard
+    from gossipfl.net.loop_thread import run_in_thread
+    from gossipfl.remote.dashboard import serve_dashboard, serve_stored_run
     from gossipfl.remote.observer import observe
+    from gossipfl.store.cache import is_state_folder
 
     log = make_log(options.log_level, options.log_format)
     with contextlib.suppress(KeyboardInterrupt):
-        observe(options, lambda observer: serve_dashboard(observer, options, log, _announce))
+        try:
+            observe(options, lambda observer: serve_dashboard(observer, options, log, _announce))
+        except NoKeyError as error:
+            if not is_state_folder(options.project / options.name):
+                raise
+            run_in_thread(serve_stored_run(str(error), options, log, _announce))
 
 
 def _announce(served: Dashboard) -> None:

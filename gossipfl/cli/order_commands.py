@@ -8,11 +8,12 @@ import click
 
 from gossipfl.cli.flags import F, json_flag, node_flags, resolve
 from gossipfl.cli.fleet_commands import DISCOVERY, checked_wait
+from gossipfl.cli.printing import warn
 from gossipfl.errors import UsageError
 from gossipfl.options import parsers
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.options.resolving import fleet_key
-from gossipfl.store.keys import DeviceKey
+from gossipfl.store.keys import DeviceKey, default_key_file
 
 
 def _read_with(
@@ -74,11 +75,22 @@ def invite(device: str, **parsed: Any) -> None:
     \b
     gossipfl invite orin-1 > orin-1.key
     """
-    key, _ = fleet_key(resolve(NodeOptions, parsed), make=True)
+    options = resolve(NodeOptions, parsed)
+    key, made = fleet_key(options, make=True)
     if isinstance(key, DeviceKey):
         raise UsageError(f'`invite` needs the fleet key, and this is the device key of "{key.name}".')
     from gossipfl.net import tls
+    from gossipfl.remote.revocations import Revocations
 
+    if made:
+        new = f"There was no fleet key, so a new one is in {default_key_file()}."
+        warn([f"{new} Back it up. For a fleet that exists, set GOSSIPFL_KEY or --key-file instead."])
+    revocations = Revocations(key, options.project / options.name)
+    warn(revocations.problems)
+    warn(
+        f'"{device}" is revoked in the fleet "{fleet}", which will refuse this key. Invite another name.'
+        for fleet in sorted({each.fleet for each in revocations.known.values() if device in each.nodes})
+    )
     click.echo(tls.invite(key, device).text)
 
 

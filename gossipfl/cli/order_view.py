@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Iterable
 
 import click
 
 from gossipfl.cli.printing import say, warn
 from gossipfl.errors import UsageError
 from gossipfl.options.definitions import NodeOptions
-from gossipfl.protocol.orders import MAX_EPOCHS, MAX_NAMED, MAX_RATE, Kind, Order
+from gossipfl.protocol.orders import MAX_EPOCHS, MAX_NAMED, MAX_RATE, Kind, Order, sample_of
 from gossipfl.protocol.records import Member
 from gossipfl.remote import orders
 from gossipfl.remote.observer import PATIENT_SECONDS, Observer, no_answer, observe
@@ -42,15 +42,21 @@ def show_order(
         if not found.answered:
             raise no_answer(options, found)
         live = [each.member for each in found.nodes if each.live]
-        more = orders.round_fields(live, fresh=fields["fresh"]) if kind is Kind.TRAIN else {}
+        known = [each.member for each in found.nodes]
+        more: dict[str, Any] = {"witnesses": sample_of(known, MAX_NAMED)} if kind is Kind.STOP else {}
+        if kind is Kind.TRAIN:
+            more = orders.round_fields(observer.orders, live, fresh=fields["fresh"])
+        waiting = orders.waiting_orders(observer.orders, live)
         order = orders.new_order(observer, kind, options.name, **{**fields, **more})
-        warn(_doubts(order, [each.member for each in found.nodes]))
+        warn(_doubts(order, known))
         await orders.give(observer, order)
+        warn_of_cancelled(each for each in waiting if each.number in order.cancels)
+        warn(observer.revocations.problems)
         return order, await orders.follow(observer, order, wait)
 
     order, compliance = observe(options, carry_out)
     if as_json:
-        about = {"order": order.number, "kind": command, "nodes": order.nodes}
+        about = {"order": order.number, "kind": command, "nodes": order.nodes, "cancels": order.cancels}
         click.echo(json.dumps({**about, **asdict(compliance)}, indent=2))
         return
     say(f"Order      {' '.join([command, *order.nodes])} (number {order.number})")
@@ -58,6 +64,15 @@ def show_order(
         if names:
             say(_LINES[standing].format(", ".join(names)))
     say("Note       Devices that are off hear it from the first peer that they meet.")
+
+
+def warn_of_cancelled(cancelled: Iterable[Order]) -> None:
+    for order in cancelled:
+        flags = [
+            f"--{name} {value:g}" for name, value in (("epochs", order.epochs), ("lr", order.lr)) if value
+        ]
+        command = " ".join(["train", *flags, *["--fresh"] * order.fresh])
+        warn([f"This cancels `{command}` (order {order.number}), whose round had not opened."])
 
 
 def _doubts(order: Order, known: list[Member]) -> list[str]:

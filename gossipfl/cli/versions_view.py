@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from gossipfl.cli import words
+from gossipfl.cli.order_view import warn_of_cancelled
 from gossipfl.cli.printing import Row, console, say, table, warn
 from gossipfl.errors import GossipError, UsageError
 from gossipfl.net.orders import sign_order
@@ -24,7 +25,7 @@ from gossipfl.protocol.versions import Version, find
 from gossipfl.protocol.versions import as_json as version_as_json
 from gossipfl.remote import queries
 from gossipfl.remote.observer import PATIENT_SECONDS, Observer, no_answer, observe
-from gossipfl.remote.orders import histories_of, new_order, require_fleet_key
+from gossipfl.remote.orders import cancelling, histories_of, new_order, require_fleet_key, waiting_orders
 from gossipfl.remote.versions import FleetVersions, await_rollback, fleet_versions, roll_back
 from gossipfl.store.cache import is_state_folder
 from gossipfl.store.folder import LockedError, StateFolder
@@ -90,12 +91,13 @@ def show_rollback(options: NodeOptions, wanted: str | None) -> None:
 
     async def carry_out(observer: Observer) -> tuple[list[str], list[str]]:
         require_fleet_key(observer, "rollback")
-        histories = histories_of([each.member for each in (await observer.poll(PATIENT_SECONDS)).nodes])
+        nodes = (await observer.poll(PATIENT_SECONDS)).nodes
+        waiting = waiting_orders(observer.orders, [each.member for each in nodes if each.live])
+        fields = {"histories": histories_of([each.member for each in nodes]), "cancels": cancelling(waiting)}
+        warn_of_cancelled(waiting)
 
         def order() -> SignedOrder:
-            signed = sign_order(
-                observer.signer, new_order(observer, Kind.ROLLBACK, options.name, histories=histories)
-            )
+            signed = sign_order(observer.signer, new_order(observer, Kind.ROLLBACK, options.name, **fields))
             observer.accept([signed])
             return signed
 

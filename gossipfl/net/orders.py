@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Iterable
 
 from gossipfl.net.signing import Signer
@@ -14,6 +15,16 @@ _PURPOSE = "order"
 def sign_order(signer: Signer, order: Order) -> SignedOrder:
     data = wire.encode(order)
     return SignedOrder(data, signer.sign(_PURPOSE, data))
+
+
+def verified(signer: Signer, orders: Iterable[SignedOrder]) -> dict[SignedOrder, Order]:
+    """Those that this key's fleets have signed. For a file, which may hold another key's too."""
+    found = {}
+    for signed in orders:
+        if signer.is_signed(_PURPOSE, signed.data, signed.signature):
+            with contextlib.suppress(ValueError):
+                found[signed] = signed.read()
+    return found
 
 
 def accept_orders(

@@ -116,6 +116,7 @@ class Host:
             network.signer,
             options.name,
             network.node,
+            network.id,
             network.shut_out,
             self._follow_orders,
         )

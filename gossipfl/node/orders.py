@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import Callable, Collection, Sequence
 
 from gossipfl.errors import StoppedError
-from gossipfl.net.orders import accept_orders, sign_order
+from gossipfl.net.orders import accept_orders, sign_order, verified
 from gossipfl.net.signing import Signer
 from gossipfl.node.mailbox import Mailbox
 from gossipfl.node.runtime import Runtime
-from gossipfl.protocol.orders import Kind, Order, OrderBook, SignedOrder
+from gossipfl.protocol.orders import MAX_NAMED, MAX_ORDERS, Kind, Order, OrderBook, SignedOrder, sample_of
 from gossipfl.protocol.records import Member
 from gossipfl.store.folder import StateFolder
 from gossipfl.store.orders import StoredOrders, read_orders, write_orders
+
+_SAMPLED_PEERS = 8  # more would cost a write for each that comes or goes
 
 
 class Orders:
@@ -26,21 +28,25 @@ class Orders:
         signer: Signer,
         fleet: str,
         node: str,
+        process: str,
         shut_out: Callable[[Collection[str]], object],
         on_news: Callable[[], object],
     ) -> None:
         self.book = OrderBook()
         self._runtime, self._mailbox, self._path, self._signer = runtime, mailbox, folder.orders, signer
         self._fleet, self._node, self._shut_out, self._on_news = fleet, node, shut_out, on_news
-        self._newcomer = not folder.has_run
+        self._folder, self._process = folder, process
         try:
             self._stored = read_orders(self._path)
         except ValueError as error:
             self._stored = StoredOrders()
             detail = f"{self._path} is damaged ({error!s:.100}). This node learns them again from its peers."
             runtime.log.warning("orders lost", detail=detail)
-        self._last_stop = self._stored.last_stop
-        accept_orders(self.book, signer, fleet, self._stored.orders)  # none, if the fleet key is another now
+        stored = (*self._stored.foreign, *self._stored.orders)
+        ours = {signed: order for signed, order in verified(signer, stored).items() if order.fleet == fleet}
+        self.book.add(ours.items())
+        self._foreign = tuple(each for each in stored if each not in ours)[:MAX_ORDERS]
+        self._met = self._stored.met
         shut_out(self.book.revoked)
         self._store()
         if self.pause_ordered:
@@ -52,14 +58,10 @@ class Orders:
     def pause_ordered(self) -> bool:
         return self.book.pauses(self._node)
 
-    def hear(self, orders: Sequence[SignedOrder], sender: str, *, from_member: bool) -> None:
-        """A device that joins a fleet is not sent away by a `stop` from before its time."""
-        earlier, self._newcomer = self._newcomer and from_member, self._newcomer and not from_member
+    def hear(self, orders: Sequence[SignedOrder], sender: str) -> None:
         new, refusal = accept_orders(self.book, self._signer, self._fleet, orders)
         if refusal:
             self._refuse(sender, refusal)
-        if earlier:
-            self._last_stop = self.book.last_number
         self._obey(new)
 
     def take(self, order: SignedOrder | None, device: str) -> str:
@@ -80,6 +82,10 @@ class Orders:
         if unsigned and not self._signer.device and any(each.device_key for each in live):
             order = Order(self.book.last_number + 1, Kind.ROLLBACK, self._fleet, histories=unsigned)
             self.take(sign_order(self._signer, order), "")
+        # A peer with orders that we have yet to hear may have been met only after a `stop`.
+        peers = (each for each in live if each.last_order <= self.book.last_number)
+        new = (each for each in sample_of(peers, _SAMPLED_PEERS) if each not in self._met)
+        self._met = (*new, *self._met)[:MAX_NAMED]
         if self._stored != self._as_stored() or (self._stored != StoredOrders() and not self._path.exists()):
             self._store(again=True)
 
@@ -87,25 +93,38 @@ class Orders:
         if not new:
             return
         stop = self.book.stop_for(self._node)
-        stop = stop if stop and stop.number > self._last_stop else None
+        stop = stop if stop and stop in new and self._was_member_at(stop) else None
         for order in new:
             if order.kind is Kind.REVOKE:
                 self._runtime.log.warning("device revoked", order=order.number, peer=", ".join(order.nodes))
-            elif order.is_for(self._node) and (order.kind is not Kind.STOP or order is stop):
+            elif order.kind is Kind.STOP and order is not stop:
+                continue
+            elif order.is_for(self._node) and order.number not in self.book.cancelled:
                 self._runtime.log.info("order obeyed", kind=order.kind.value, order=order.number)
-        self._last_stop = stop.number if stop else self._last_stop
+            for number in order.cancels:
+                detail = f"Order {order.number} came before its round had opened."
+                self._runtime.log.warning(
+                    "order cancelled", kind=Kind.TRAIN.value, order=number, detail=detail
+                )
         self._shut_out(self.book.revoked)
         self._store()
         self._on_news()
         if stop:
             self._mailbox.stop(StoppedError("Stopped by an order. The same command resumes the run."))
 
+    def _was_member_at(self, stop: Order) -> bool:
+        """Boards have no clock, so whom we have met tells whether it is from before our time."""
+        return not {self._process, self._folder.data_id, *self._met}.isdisjoint(stop.witnesses)
+
     def _refuse(self, sender: str, reason: str) -> None:
         self._runtime.warn_once("order refused", f"{sender} sent an order, but {reason}.")
 
     def _as_stored(self) -> StoredOrders:
         return StoredOrders(
-            orders=self.book.signed(), last_stop=self._last_stop, device_key=bool(self._signer.device)
+            orders=self.book.signed(),
+            foreign=self._foreign,
+            met=self._met,
+            device_key=bool(self._signer.device),
         )
 
     def _store(self, *, again: bool = False) -> None:
@@ -117,4 +136,5 @@ class Orders:
             self._stored = stored
         except OSError as error:
             detail = f"Cannot write {self._path}: {error.strerror}. A restart would forget the latest orders."
-            self._runtime.warn_once("orders not saved", detail)
+            if stored.orders:
+                self._runtime.warn_once("orders not saved", detail)

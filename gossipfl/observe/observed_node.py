@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Sequence
 
 from gossipfl.protocol.records import Member, State
 
@@ -45,3 +46,26 @@ class ObservedNode:
     @property
     def address(self) -> str:
         return f"{self.member.addresses[0]}:{self.member.port}" if self.member.addresses else ""
+
+    def listens_like(self, other: ObservedNode) -> bool:
+        """If so, at most one of the two processes still runs."""
+        return (self.member.addresses, self.member.port) == (other.member.addresses, other.member.port)
+
+
+def by_device(rows: Sequence[ObservedNode]) -> list[list[ObservedNode]]:
+    """The rows of each state folder, in their order: names and addresses change, and can be shared.
+
+    A node names its folder only once it has a model. Until then, and after a wipe, its place tells.
+    """
+    latest_first = sorted((row for row in rows if row.member.device), key=lambda row: row.silent_seconds)
+    on_machine: dict[object, str] = {}
+    at_port: dict[object, str] = {}
+    for member in (row.member for row in latest_first):
+        on_machine.setdefault((member.node, member.addresses), member.device)
+        at_port.setdefault((member.node, member.addresses, member.port), member.device)
+    devices: dict[object, list[ObservedNode]] = {}
+    for row in rows:
+        machine = row.member.node, row.member.addresses
+        folder = at_port.get((*machine, row.member.port)) or on_machine.get(machine)
+        devices.setdefault(folder or machine, []).append(row)
+    return list(devices.values())

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import heapq
 from enum import Enum
+from itertools import count, takewhile
 from typing import Iterable, Tuple
 
 from msgspec import Meta, Struct
 from typing_extensions import Annotated
 
 from gossipfl.protocol import wire
-from gossipfl.protocol.records import Count, History, Id, Lineage, Text
+from gossipfl.protocol.records import Count, History, Id, Lineage, Member, Text
 
 MAX_ORDERS = 4096
-MAX_NAMED = 64  # nodes or histories in one order
+MAX_NAMED = 64  # nodes, histories or other orders in one order
 MAX_EPOCHS, MAX_RATE = 1e6, 1e3
 _RECENT = 64  # orders that are kept though later ones have superseded them
 _MAX_BYTES = 2**16
@@ -38,6 +40,9 @@ class Order(Struct, frozen=True, omit_defaults=True):
     fleet: Text
     nodes: Annotated[Tuple[Text, ...], Meta(max_length=MAX_NAMED)] = ()  # none stands for all
     histories: Annotated[Tuple[Id, ...], Meta(max_length=MAX_NAMED)] = ()  # those that may be replaced
+    cancels: Annotated[Tuple[Count, ...], Meta(max_length=MAX_NAMED)] = ()  # TRAIN orders that were waiting
+    # For STOP: a sample of the fleet. A node that has met none of them has joined since, and does not obey.
+    witnesses: Annotated[Tuple[Text, ...], Meta(max_length=MAX_NAMED)] = ()
     # For TRAIN. 0 leaves a setting to each node.
     epochs: Annotated[float, Meta(ge=0, le=MAX_EPOCHS)] = 0
     lr: Annotated[float, Meta(ge=0, le=MAX_RATE)] = 0
@@ -119,13 +124,21 @@ class OrderBook:
         fresh = (each for each in self._training if each.fresh)
         return next((each for each in fresh if not set(each.histories).isdisjoint(history.ids)), None)
 
+    def waiting(self, member: Member) -> list[Order]:
+        """The orders to train whose rounds this node has yet to open, in their turn."""
+        fresh, start = self.fresh_start_for(member.history), member.lineage.start
+        rounds = (self.opening(Lineage(start, round=each)) for each in count(member.lineage.round + 1))
+        return list(filter(None, [fresh, *takewhile(bool, rounds)]))
+
     def _last(self, node: str, *kinds: Kind) -> Order | None:
         orders = reversed(self._orders.values())
         return next((each for each in orders if each.kind in kinds and each.is_for(node)), None)
 
     def _sum_up(self) -> None:
         orders = list(self._orders.values())
-        self._training = [each for each in reversed(orders) if each.kind is Kind.TRAIN]
+        self.cancelled = frozenset(number for each in orders for number in each.cancels)
+        standing = (each for each in reversed(orders) if each.number not in self.cancelled)
+        self._training = [each for each in standing if each.kind is Kind.TRAIN]
         self.last_number = max((each.number for each in orders), default=0)
         self.revoked = frozenset(
             name for each in orders if each.kind is Kind.REVOKE for name in each.nodes if name
@@ -135,6 +148,14 @@ class OrderBook:
         self.digest = hashlib.sha256(signatures).hexdigest()[:16] if orders else ""
 
 
+def sample_of(members: Iterable[Member], size: int) -> tuple[str, ...]:
+    """The lowest ids, so that samples taken at different times and places overlap (MinHash).
+
+    A node names its state folder only once it has a model.
+    """
+    return tuple(heapq.nsmallest(size, {each.device or each.id for each in members}))
+
+
 def _subject(order: Order) -> object:
     """Of the orders with one subject, only the latest can have an effect."""
-    return order.kind, order.nodes, order.histories
+    return order.kind, order.nodes, order.histories, order.cancels

@@ -78,24 +78,55 @@ class _ObserverSource(Source):
         )
 
 
+class _NoFleet(Source):
+    """With no rows, the dashboard turns to the state folder."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    async def look(self) -> None:
+        pass
+
+    def not_ready_reason(self) -> str:
+        return "no node answers"
+
+    def problems(self) -> list[str]:
+        return [self._reason]
+
+
 async def serve_dashboard(
     observer: Observer, options: NodeOptions, log: Log, on_up: Callable[[Dashboard], object]
 ) -> NoReturn:
     """Until it is cancelled."""
     source = _ObserverSource(observer)
+    versions = asyncio.ensure_future(source.follow_versions())
+    try:
+        await _serve(source, options, log, on_up)
+    finally:
+        versions.cancel()
+        await source.close()
+
+
+async def serve_stored_run(
+    reason: str, options: NodeOptions, log: Log, on_up: Callable[[Dashboard], object]
+) -> NoReturn:
+    """Shows only the state folder, until it is cancelled. `reason` says why no fleet can be asked."""
+    await _serve(_NoFleet(reason), options, log, on_up)
+
+
+async def _serve(
+    source: _ObserverSource | _NoFleet, options: NodeOptions, log: Log, on_up: Callable[[Dashboard], object]
+) -> NoReturn:
     dashboard = Dashboard(
         dashboard_config(options), source, lambda error: log.error("internal error", exc_info=error)
     )
     await dashboard.start()
-    versions = asyncio.ensure_future(source.follow_versions())
     try:
         on_up(dashboard)
         while True:
             await source.look()
             await dashboard.refresh()
     finally:
-        versions.cancel()
-        await source.close()
         await dashboard.close()
 
 

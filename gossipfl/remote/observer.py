@@ -21,7 +21,7 @@ from gossipfl.net.mdns import Mdns
 from gossipfl.net.one_shot import OneShotQuery
 from gossipfl.net.orders import accept_orders
 from gossipfl.net.transport import RefusedError, Target, Transport
-from gossipfl.observe.observed_node import DEAD, ObservedNode
+from gossipfl.observe.observed_node import DEAD, ObservedNode, by_device
 from gossipfl.options.definitions import NodeOptions
 from gossipfl.options.resolving import fleet_key
 from gossipfl.protocol.members import FORGET_SECONDS, dead_after
@@ -30,6 +30,7 @@ from gossipfl.protocol.orders import OrderBook, SignedOrder
 from gossipfl.protocol.records import Member, State
 from gossipfl.remote import queries
 from gossipfl.remote.queries import FleetModel
+from gossipfl.remote.revocations import Revocations
 
 T = TypeVar("T")
 
@@ -84,13 +85,16 @@ class MemberCache:
         """One row per device: a restarted node hides the rows of its earlier processes."""
         self._rows = {key: row for key, row in self._rows.items() if now - row[1] <= FORGET_SECONDS}
         limit = dead_after(len(self._rows))
-        devices: dict[object, list[ObservedNode]] = {}
+        rows = []
         for member, written in sorted(self._rows.values(), key=lambda row: row[1]):
             dead = now - written > limit and member.state is not State.LEFT
-            device = devices.setdefault((member.node, member.addresses), [])
-            device[:] = [earlier for earlier in device if earlier.live and earlier.member.port != member.port]
-            device.append(ObservedNode(member, DEAD if dead else member.state.value, now - written))
-        found = [node for device in devices.values() for node in device]
+            rows.append(ObservedNode(member, DEAD if dead else member.state.value, now - written))
+        found = [
+            row
+            for device in by_device(rows)
+            for at, row in enumerate(device, 1)
+            if all(row.live and not row.listens_like(later) for later in device[at:])
+        ]
         return sorted(found, key=lambda node: (node.member.node, node.member.id))
 
 
@@ -106,6 +110,8 @@ class Observer:
         key, _ = fleet_key(options, make=False)
         self._identity = Identity(secrets.token_hex(8), "observer", options.name, tls.credentials(key))
         self.signer, self.orders = self._identity.credentials.signer, OrderBook()
+        self.revocations = Revocations(key, options.project / options.name)
+        accept_orders(self.orders, self.signer, options.name, self.revocations.known)
         self._members = MemberCache()
         self._named = {Target("", (endpoint,)): "" for endpoint in options.peer}  # and who was found there
         self._hints: dict[str, Target] = {}  # the next to try first
@@ -120,6 +126,7 @@ class Observer:
     async def __aenter__(self) -> Observer:
         self._now = asyncio.get_running_loop().time
         self._sockets = Client(self._identity, TrafficMeter(), self._options.timeout)
+        self._sockets.shut_out(self.orders.revoked)
         gate = Gate(self.signer, self.orders, self._now, lambda: Member("", ""), self._note_incompatible)
         self.client = GuardedTransport(self._sockets, gate)
         return self
@@ -160,8 +167,10 @@ class Observer:
         return [each for each in found if not (each.member.device_key and each.member.node in revoked)]
 
     def accept(self, orders: Iterable[SignedOrder]) -> None:
-        accept_orders(self.orders, self.signer, self._options.name, orders)
-        self._sockets.shut_out(self.orders.revoked)
+        new, _ = accept_orders(self.orders, self.signer, self._options.name, orders)
+        if new:
+            self._sockets.shut_out(self.orders.revoked)
+            self.revocations.keep(self.orders.signed())
 
     async def ask(self, target: Target, *, with_orders: bool = False) -> Member:
         """Takes in one node's table and orders, perhaps giving it ours. Raises PeerError."""
@@ -184,7 +193,8 @@ class Observer:
         failures = [text for target, text in self._failures.items() if not (answered and target.id)]
         silent = [each for each in self._queries if not (answered or each in self._failures)]
         late = [f"{target.endpoints[0]} did not answer in time." for target in silent if target.endpoints]
-        return list(dict.fromkeys([*self._incompatible, *[*failures, *late][:_MAX_QUERIES]]))
+        unanswered = [*failures, *late][:_MAX_QUERIES]
+        return list(dict.fromkeys([*self._incompatible, *unanswered, *self.revocations.problems]))
 
     def _query_some(self) -> None:
         """The stalest live node may lie beyond a partition, and a dead one may have come back."""

@@ -15,7 +15,7 @@ from gossipfl.net.transport import HANDSHAKE_SECONDS, Target, request
 from gossipfl.observe.observed_node import ObservedNode
 from gossipfl.protocol.handshake import leader
 from gossipfl.protocol.messages import Command, Receipt
-from gossipfl.protocol.orders import MAX_NAMED, Kind, Order
+from gossipfl.protocol.orders import MAX_NAMED, Kind, Order, OrderBook
 from gossipfl.protocol.records import Member, State
 from gossipfl.remote.observer import Observer
 
@@ -46,14 +46,32 @@ def histories_of(members: Sequence[Member]) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*own, *replaced]))[:MAX_NAMED]
 
 
-def round_fields(live: Sequence[Member], *, fresh: bool) -> dict[str, Any]:
-    """Names the round that `train` is to open. Raises GossipError if no node would."""
+def waiting_orders(book: OrderBook, live: Sequence[Member]) -> list[Order]:
+    """The orders to train whose rounds the fleet has yet to open."""
+    modelled = [each for each in live if each.layout]
+    return book.waiting(leader(modelled)) if modelled else []
+
+
+def cancelling(waiting: Sequence[Order]) -> tuple[int, ...]:
+    """For an order that replaces the history: those name rounds of the old one."""
+    return tuple(each.number for each in waiting[:MAX_NAMED])
+
+
+def round_fields(book: OrderBook, live: Sequence[Member], *, fresh: bool) -> dict[str, Any]:
+    """Names the round that `train` is to open, after those that wait. Raises GossipError if no node would."""
     if not any(each.standby and each.samples for each in live):
         raise GossipError("No node with data stays for another round. Start them with --stay or --watch.")
+    waiting = waiting_orders(book, live)
     if fresh:
-        return {"fresh": True, "histories": histories_of(live)}
+        return {"fresh": True, "histories": histories_of(live), "cancels": cancelling(waiting)}
+    # No round can be named after a fresh start that waits, as only the nodes know its first weights.
+    ahead = [each for each in waiting if not each.fresh]
     lineage = leader([each for each in live if each.layout]).lineage
-    return {"start": lineage.start, "round": lineage.round + 1}
+    return {
+        "start": lineage.start,
+        "round": lineage.round + len(ahead) + 1,
+        "cancels": cancelling([each for each in waiting if each.fresh]),
+    }
 
 
 async def give(observer: Observer, order: Order) -> None:

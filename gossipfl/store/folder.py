@@ -28,6 +28,7 @@ IDENTITY = "folder.json"
 LOCK = "lock"
 METRICS = "metrics.csv"
 MODEL = "model.safetensors"
+ORDERS = "orders.json"
 PREVIOUS = "previous"
 PRIVATE = "private.safetensors"
 RESULT = "result.json"
@@ -57,7 +58,7 @@ class StateFolder:
         self.results_table = self.path / "results.csv"  # a detector's, as Ultralytics writes it
         self.curves = self.path / CURVES
         self.result = self.path / RESULT
-        self.orders = self.path / "orders.json"
+        self.orders = self.path / ORDERS
         self.checkpoints = Checkpoints(self.path / CHECKPOINTS)
         self._lock = filelock.FileLock(self.path / LOCK, timeout=0, thread_local=False)
         try:
@@ -124,10 +125,6 @@ class StateFolder:
             self._identity["processes"] = [*self._processes(), process][-_REMEMBERED_PROCESSES:]
             with contextlib.suppress(OSError):
                 self._write_identity(self._identity)
-
-    @property
-    def has_run(self) -> bool:
-        return bool(self._processes()) or (self.path / CHECKPOINTS).exists()
 
     def was_used_by(self, process: str) -> bool:
         return process in self._processes()

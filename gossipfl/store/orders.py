@@ -1,14 +1,18 @@
-"""`orders.json`: the orders that a node has heard, so that it obeys them after a restart too."""
+"""`orders.json`: the orders that a node has heard, so that it obeys them after a restart too.
+
+An observer keeps the revocations that it has heard in a file of the same format.
+"""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Tuple
 
 import msgspec
 
 from gossipfl.errors import UsageError
 from gossipfl.protocol.orders import SignedOrders
-from gossipfl.protocol.records import Count
+from gossipfl.protocol.records import Text
 from gossipfl.store.files import write_atomically
 
 FORMAT = 1
@@ -19,7 +23,8 @@ class StoredOrders(msgspec.Struct, frozen=True):
 
     format: int = FORMAT
     orders: SignedOrders = ()
-    last_stop: Count = 0  # the number of the last `stop` that is dealt with
+    foreign: SignedOrders = ()  # those that did not verify at the last start, which may have had a wrong key
+    met: Tuple[Text, ...] = ()  # a sample of the node's peers, the latest first
     device_key: bool = False  # the node last ran with one
 
 

@@ -1,5 +1,6 @@
 """Real nodes that serve the dashboard."""
 
+import hashlib
 import socket
 
 import numpy as np
@@ -12,7 +13,9 @@ from gossipfl.options.definitions import NodeOptions
 from gossipfl.options.resolving import resolve
 from gossipfl.store.model_file import parse_model
 from testbed.processes import GOSSIPFL, wait_until
+from tests.cli.inline import refused
 from tests.dashboard.helpers import get, overview, samples
+from tests.fleet.watching_node import train_alone
 
 
 def test_a_node_shows_a_peer_that_serves_nothing_and_why_it_rolled_back(node):
@@ -63,3 +66,13 @@ def test_a_watching_node_is_healthy_while_it_waits_for_data_and_ready_from_its_f
         assert probes() == [200, 503]
         session.enrol(Enrolment(adapt({"w": np.ones(3)}, None), 10, epochs=1))
         assert probes() == [200, 200]
+
+
+def test_with_no_key_the_dashboard_shows_a_stored_run_and_fails_without_one(start, monkeypatch, tmp_path):
+    outcome, _ = train_alone(tmp_path / "laptop/runs", 3)
+    monkeypatch.delenv("GOSSIPFL_KEY")
+    assert "no fleet key" in refused("dashboard")
+    served = start("laptop", *GOSSIPFL, "dashboard", "--dashboard-port", 0)
+    url = wait_until(lambda: served.output, lambda: served.log).strip()
+    overview(url, lambda fleet: fleet["hasModel"])
+    assert hashlib.sha256(get(url, "/model.safetensors").body).hexdigest() == outcome.model_sha256

@@ -1,5 +1,6 @@
 """Device keys and orders, with real processes on hosts of their own, and a laptop with the fleet key."""
 
+import functools
 import itertools
 import json
 import os
@@ -23,7 +24,7 @@ from gossipfl.protocol import wire
 from gossipfl.protocol.messages import Command, Receipt, Rollback
 from gossipfl.protocol.orders import Kind, Order, SignedOrder
 from gossipfl.remote.observer import observe
-from gossipfl.store.keys import parse_key
+from gossipfl.store.keys import default_key_file, parse_key
 from testbed.processes import GOSSIPFL, wait_until
 from tests.cli.inline import command, refused
 from tests.fleet.test_versions import give_data, result
@@ -34,6 +35,7 @@ pytestmark = pytest.mark.slow
 class Laptop:
     def __init__(self, lan, start):
         self._lan, self._start, self._hosts, self._numbers = lan, start, {}, itertools.count()
+        self._invite = functools.lru_cache(None)(invite)
 
     def host(self, name):
         return self._hosts.get(name) or self._hosts.setdefault(name, self._lan.add_host())
@@ -42,7 +44,7 @@ class Laptop:
         """Named only by its device key."""
         program = (sys.executable, Path(__file__).with_name(script), *arguments)
         return self._start(
-            name, *program, host=self.host(name), key=invite(name), node="", port=7470, **options
+            name, *program, host=self.host(name), key=self._invite(name), node="", port=7470, **options
         )
 
     def run(self, *arguments, on="laptop", **options):
@@ -156,6 +158,40 @@ def test_a_device_that_was_off_obeys_pause_train_and_rollback_once_each_and_in_o
     assert laptop.json("stop")["obeyed"] == ["a", "b", "c"]
     assert all("Stopped by an order" in node.log for node in (a, b, c) if node.exit_code())
     assert not any(node.events("message refused") for node in (a, b))
+
+
+def test_a_command_says_what_it_cancels_and_the_laptop_remembers_what_it_revoked(start, fleet, monkeypatch):
+    def watching(name, **options):
+        give_data(name, 3)
+        return start(
+            name, sys.executable, Path(__file__).with_name("watching_node.py"), watch=True, **options
+        )
+
+    ash, thief = watching("ash", wait_for=2), watching("thief", wait_for=2, key=invite("thief"))
+    for node in (ash, thief):
+        node.await_event("finished", version=1)
+    assert command("pause").code == 0
+    assert [command("train", "--epochs", count, "--wait", 0.01).err for count in (3, 1)] == ["", ""]
+    said = command("rollback", 1).err
+    assert "cancels `train --epochs 3`" in said and "cancels `train --epochs 1`" in said
+    assert len(ash.events("order cancelled")) == 2
+
+    assert command("revoke", "thief").code == 0
+    ash.await_event("device revoked")
+    ash.kill()
+    monkeypatch.setattr("gossipfl.remote.observer._HINT_SECONDS", 0.0)
+    for _ in ("from the laptop's own file", "from a state folder"):
+        done = command("status")
+        assert done.code == 1 and "thief" not in done.out
+        assert '"thief" is revoked' in command("invite", "thief").err
+        for file in default_key_file().parent.glob("revoked-*.json"):
+            file.unlink()
+        monkeypatch.setenv("GOSSIPFL_PROJECT", str(ash.state.parent))
+
+
+def test_invite_says_when_it_makes_the_fleet_key():
+    first, second = command("invite", "orin-1"), command("invite", "orin-2")
+    assert str(default_key_file()) in first.err and first.out.count("\n") == 1 and not second.err
 
 
 def test_a_paused_own_loop_waits_in_step_and_loses_nothing(node):

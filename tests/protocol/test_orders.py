@@ -13,7 +13,7 @@ from gossipfl.net.orders import accept_orders, sign_order
 from gossipfl.net.signing import Signer
 from gossipfl.protocol import wire
 from gossipfl.protocol.orders import Kind, Order, OrderBook, SignedOrder
-from gossipfl.protocol.records import History, Lineage
+from gossipfl.protocol.records import History, Lineage, Member
 from gossipfl.protocol.versions import Version
 from gossipfl.store.keys import Key, parse_key, read_key
 from gossipfl.store.orders import StoredOrders, read_orders, write_orders
@@ -112,9 +112,19 @@ def test_an_order_to_train_names_one_round_of_one_history():
     assert book.fresh_start_for(History("01")) and not book.fresh_start_for(History("02", ("01",)))
 
 
+def test_an_order_to_train_waits_until_it_is_cancelled_and_then_never_returns():
+    member = Member("", "", lineage=Lineage("aa"), history=History("01"))
+    fresh = Order(1, Kind.TRAIN, "ppe", histories=("01",), fresh=True)
+    first, second = (Order(each, Kind.TRAIN, "ppe", start="aa", round=each) for each in (2, 3))
+    assert book_of(fresh, first, second).waiting(member) == [fresh, first, second]
+    assert book_of(first, second, Order(4, Kind.ROLLBACK, "ppe", cancels=(2, 3))).waiting(member) == []
+    later = (Order(number, Kind.TRAIN, "ppe") for number in range(3, 80))
+    assert book_of(fresh, Order(2, Kind.TRAIN, "ppe", cancels=(1,)), *later).waiting(member) == []
+
+
 @given(st.lists(orders, max_size=3), edits)
 def test_stored_orders_come_back_and_a_damaged_file_is_refused(heard, edit):
-    stored, path = StoredOrders(orders=book_of(*heard).signed(), last_stop=7), Path("orders.json")
+    stored, path = StoredOrders(orders=book_of(*heard).signed(), met=("a",)), Path("orders.json")
     write_orders(path, stored)
     assert read_orders(path) == stored
     path.write_bytes(edited(path.read_bytes(), edit))

@@ -283,13 +283,13 @@ class Gossip:
         """Returns the rows that the sender lacks, if it sent digests."""
         fleet, digests = self._fleet, read_digests(sync.digests) if sync.digests else None
         if not sync.sightings:
-            self._orders.hear(sync.orders, "An observer", from_member=False)
+            self._orders.hear(sync.orders, "An observer")
             return []
         table, now, sender = self._table, fleet.now(), sync.sightings[0].member
         if len(self._order_digests) >= MAX_MEMBERS:
             self._order_digests.clear()
         self._order_digests[sender.id] = sync.order_digest
-        self._orders.hear(sync.orders, sender.node, from_member=True)
+        self._orders.hear(sync.orders, sender.node)
         news = [each.member for each in sync.sightings if table.merge(each.member, each.age, now)]
         if self._budget:
             self._budget.hear(fleet.me, news, sender, sync.ledger)

@@ -11,7 +11,7 @@ from typing import Iterable, Mapping, Sequence
 from gossipfl.errors import GossipError
 from gossipfl.observe.dashboard.history import NodeHistory
 from gossipfl.observe.logs import printable
-from gossipfl.observe.observed_node import DEAD, ObservedNode
+from gossipfl.observe.observed_node import DEAD, ObservedNode, by_device
 from gossipfl.protocol.activity import MILLION, SHORT_ID, Activity
 from gossipfl.protocol.handshake import leader
 from gossipfl.protocol.messages import Catalogue
@@ -56,15 +56,17 @@ class Source:
 
 def by_name(rows: Iterable[ObservedNode]) -> dict[str, ObservedNode]:
     """Each device under a name of its own. A restarted node hides the rows of its earlier processes."""
-    devices: dict[object, list[ObservedNode]] = defaultdict(list)
-    for row in sorted(rows, key=lambda row: (not row.live, row.silent_seconds)):
-        finished = row.member.state is State.FINISHED and not row.member.standby
-        if row.state == DEAD and finished:  # we have only missed its goodbye
-            row = replace(row, state=State.LEFT.value)
-        later = devices[row.member.node, row.member.addresses]
-        if not later or (row.live and not any(_supersedes(each, row) for each in later)):
-            later.append(row)
-    kept = sorted((row for device in devices.values() for row in device), key=lambda row: row.member.id)
+    kept: list[ObservedNode] = []
+    for device in by_device(sorted(rows, key=lambda row: (not row.live, row.silent_seconds))):
+        later: list[ObservedNode] = []
+        for row in device:
+            finished = row.member.state is State.FINISHED and not row.member.standby
+            if row.state == DEAD and finished:  # we have only missed its goodbye
+                row = replace(row, state=State.LEFT.value)
+            if not later or (row.live and not any(_supersedes(each, row) for each in later)):
+                later.append(row)
+        kept += later
+    kept.sort(key=lambda row: row.member.id)
     names = [printable(row.member.node) for row in kept]
     counts = Counter(names)
     return {
@@ -76,7 +78,7 @@ def by_name(rows: Iterable[ObservedNode]) -> dict[str, ObservedNode]:
 def _supersedes(later: ObservedNode, earlier: ObservedNode) -> bool:
     """Whether `later` is a restart of `earlier`: the same port, or no news of `earlier` since it began."""
     uptime = later.member.activity.seconds if later.member.activity else math.inf
-    return later.member.port == earlier.member.port or earlier.silent_seconds > uptime + _HEARD_SECONDS
+    return later.listens_like(earlier) or earlier.silent_seconds > uptime + _HEARD_SECONDS
 
 
 def links(rows: dict[str, ObservedNode]) -> dict[tuple[str, str], float | None]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from gossipfl.errors import GossipError
 from gossipfl.net.orders import sign_order
 from gossipfl.protocol import messages
-from gossipfl.protocol.orders import Kind, Order
-from gossipfl.remote.orders import histories_of, round_fields
+from gossipfl.protocol.orders import Kind, Order, OrderBook
+from gossipfl.remote.orders import cancelling, histories_of, round_fields, waiting_orders
 from gossipfl.store.orders import read_orders
 from testbed.virtual_node import FLEET_SIGNER
 
@@ -31,6 +31,12 @@ class _Reply:
         self.refusal = messages.expect(messages.Receipt, data).refusal
 
 
+def _book_of(process: Process) -> OrderBook:
+    book = OrderBook()
+    book.add((each, each.read()) for each in read_orders(process.folder.orders).orders)
+    return book
+
+
 class Operator:
     def __init__(self, invariants: Invariants) -> None:
         self._invariants = invariants
@@ -45,7 +51,9 @@ class Operator:
             if kind == "train":
                 fields = {
                     "epochs": 1.0,
-                    **round_fields([process.me, *process.fleet.live()], fresh=variant == "fresh"),
+                    **round_fields(
+                        _book_of(process), [process.me, *process.fleet.live()], fresh=variant == "fresh"
+                    ),
                 }
             if variant == "fresh":
                 self._invariants.ordered(set(), ())
@@ -57,9 +65,13 @@ class Operator:
         """A fleet on one key is rolled back as by a laptop that gives no order with it."""
         if not process.signer.device:
             return await process.host.run.roll_back_to(sha256)
-        histories = histories_of([process.me, *process.fleet.live()])
+        live = [process.me, *process.fleet.live()]
+        cancels = cancelling(waiting_orders(_book_of(process), live))
         return await self._send(
-            process, messages.Rollback(sha256, self._signed(process, Kind.ROLLBACK, histories=histories))
+            process,
+            messages.Rollback(
+                sha256, self._signed(process, Kind.ROLLBACK, histories=histories_of(live), cancels=cancels)
+            ),
         )
 
     def wiped(self, host: str) -> None:
