@@ -107,7 +107,9 @@ class Rule(ABC):
         self._skew.note(peer, gap, steps)
 
     def skew(self, ours: Member, mixing: Members) -> float:
-        return self._skew.level(with_other_data(ours, mixing))
+        others = with_other_data(ours, mixing)
+        relays = [member for member in mixing if member.relays]  # they show us the sites behind them
+        return self._skew.level([*others, *relays]) if others else 0.0
 
     def time_share(self, ours: Member, mixing: Members) -> float:
         """The part of the training time that exchanges may cost."""

@@ -14,7 +14,7 @@ from gossipfl.protocol.records import Member, State
 
 
 def plan(ours: Member, mixing: Members, *, skewed: bool) -> Tail:
-    if ours.epochs or not ours.mixes:
+    if ours.epochs or not ours.mixes or ours.relays:  # a relay's is from before the others' last steps
         return Tail.DROP
     if ours.state is State.TRAINING:
         return Tail.UPDATE if skewed and data_differs(ours, mixing) else Tail.DROP

@@ -298,7 +298,7 @@ class Run:
         ended, closing = me.state is not State.TRAINING, self._driver.phase.stage is Stage.CLOSING
         me = replace(
             me,
-            unsettled=self._exchanges.closing.update(roster, closing=closing) and ended and me.mixes,
+            unsettled=self._exchanges.unsettled(roster, closing=closing) and ended and me.mixes,
             statement=budget.statement,
             trained=budget.our_work,
             progress=progress,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ COOLING_SECONDS = (
     300.0  # the longest that a fleet waits with no one training, for a node that heat has paused
 )
 EXCHANGES_PER_NEIGHBOUR = 4
+_LEAST_PER_LINK = 2
 _GRACE = 0.05
 _ENDED = (State.FINISHING, State.FOLLOWING)
 
@@ -59,11 +60,9 @@ def yet_to_join(ours: Member, live: Sequence[Member]) -> list[Member]:
     ]
 
 
-def yet_to_score(same_lineage: Sequence[Member], scored: Collection[str]) -> list[Member]:
-    """`scored` are the devices whose scores we have."""
-    return [
-        each for each in same_lineage if each.evaluates and not each.stalled and each.device not in scored
-    ]
+def scorers(same_lineage: Sequence[Member]) -> list[Member]:
+    """The nodes whose scores a verdict waits for."""
+    return [each for each in same_lineage if each.evaluates and not each.stalled]
 
 
 def should_follow(work_at_our_end: int, work_now: int) -> bool:
@@ -90,11 +89,16 @@ def publisher(ours: Member, peers: Sequence[Member]) -> Member:
 
 
 def closing_exchanges(neighbours: int, depth: int = 1, *, work_missing: bool = False) -> int:
-    """How often the publisher mixes after all training has ended: more, while it lacks a node's work.
+    """How often the publisher mixes after all training has ended: more, while it lacks a node's work."""
+    return max(EXCHANGES_PER_NEIGHBOUR * (4 if work_missing else 1), exchanges_per_link(depth)) * neighbours
+
+
+def exchanges_per_link(depth: int) -> int:
+    """The least that every link carries by then, however slow it is.
 
     Along a chain of `depth` links, work diffuses in a time that grows with its square.
     """
-    return max(EXCHANGES_PER_NEIGHBOUR * (4 if work_missing else 1), 2 * depth**2 - 1) * neighbours
+    return max(_LEAST_PER_LINK, 2 * depth**2 - 1)
 
 
 def lacking_result(ours: Member, live: Iterable[Member]) -> Iterator[Member]:

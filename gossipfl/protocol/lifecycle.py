@@ -268,19 +268,32 @@ def _closing(phase: Phase, facts: Facts, now: float) -> Transition:
     if _more_to_do(facts) or finish.awaited(me, roster.trusted):
         return Transition(_enter(Stage.AWAITING_OTHERS, phase, facts, now), Reason("a node trains again"))
 
+    unsettled = [member for member in (me, *roster.mixing) if member.unsettled]
+    phase = replace(phase, quiet_since=math.inf if unsettled else min(phase.quiet_since, now))
+    limit = phase.since + facts.settings.finish_timeout
+    settling = min(phase.quiet_since, limit) - phase.since
     # If the publisher is live but cannot be reached, we publish too, and the greater result wins.
-    deadline = _deadline(phase, facts, _seconds_for_others(facts))
+    deadline = _deadline(phase, facts, settling + _seconds_for_others(facts))
     partners, exchanges = facts.neighbours if me.mixes else (), facts.exchanges - phase.exchanges
     if not roster.planned(me, Intent.TAKE) and finish.publisher(me, roster.peers).id == me.id:
         mixed = exchanges >= finish.closing_exchanges(
             len(partners), roster.depth(), work_missing=facts.work_missing
         )
-        deadline = now if mixed else min(deadline, phase.since + _seconds_for_mixing(facts))
+        patience = 0 if mixed or unsettled else _seconds_for_mixing(facts)
+        deadline = min(deadline, phase.since + settling + patience)
     if now < deadline:
-        return Transition(phase, wake_at=deadline)
+        tell_at = phase.since + _QUIET_SECONDS
+        told = unsettled and now >= tell_at
+        waiting = Reason(_names(unsettled), "waiting for closing exchanges", "info") if told else None
+        return Transition(phase, waiting, wake_at=_next_of((deadline, tell_at, now + REMIND_SECONDS), now))
     reason = Reason("it falls to us to publish")
     if partners and not exchanges:
         detail = f"No closing exchange succeeded. The result may lack the work of {_names(partners)}."
+        reason = Reason(detail, "finished without mixing", "warning")
+    elif unsettled:
+        detail = (
+            f"--finish-timeout ended the closing exchanges. The result may lack work of {_names(unsettled)}."
+        )
         reason = Reason(detail, "finished without mixing", "warning")
     return Transition(_enter(Stage.PUBLISHING, phase, facts, now), reason, Action.PUBLISH)
 

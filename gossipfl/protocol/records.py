@@ -177,6 +177,7 @@ class Member(Struct, frozen=True):
     relays: bool = False  # it does not train, and mixes as an equal so that others' work passes through it
     diverged: bool = field(default=False, name="astray")  # its weights have run away, and it needs a peer's
     holding: bool = False  # its BatchNorm layers are held at the fleet's statistics
+    unsettled: bool = False  # its training has ended, and one of its links still owes closing exchanges
     result: Optional[Result] = None
     # The peers that it found faulty
     set_aside: Annotated[Tuple[Id, ...], Meta(max_length=MAX_ASIDE)] = field(default=(), name="aside")

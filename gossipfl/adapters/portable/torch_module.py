@@ -24,6 +24,7 @@ _PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel")
 _COMPILED = "_orig_mod"
 # A constant past these is not mixed, as a node's guards would take it for divergence.
 _MAX_MIXED = {WEIGHT: 1e9, BUFFER: 1e30}
+_SAMPLED_VALUES = 512  # of each frozen tensor, to see whether it changes
 
 
 class TorchModel(Model):
@@ -53,6 +54,8 @@ class TorchModel(Model):
         self.batch_norms = list(self._layers.values())
         self._held: Set[Any] = set()
         self._average: Dict[str, Tensor] = {}
+        self._samples: Dict[str, bytes] = {}
+        self._moving: Set[str] = set()
         modules = dict(module.named_modules())
         self._parents = {layer: modules[path.rpartition(".")[0]] for path, layer in modules.items()}
 
@@ -69,7 +72,7 @@ class TorchModel(Model):
         return ArrayViews(self.live())
 
     def load(self, arrays: Mapping[str, Array]) -> None:
-        live = self.live()
+        live, self._samples = self.live(), {}
         for name, values in moved((name, from_array(arrays[name]), live[name].device) for name in live):
             _overwrite(live[name], values)
 
@@ -77,6 +80,14 @@ class TorchModel(Model):
         self.pull(dict(pull), {}, {}, share)
 
     def frozen(self) -> Sequence[str]:
+        """Not those that change without a gradient, as a teacher's do, or a GAN's between its turns."""
+        idle = [name for name in self._without_gradient() if name not in self._moving]
+        samples = as_arrays(zip(idle, map(_sampled, self.index.look_up(idle))))
+        before, self._samples = self._samples, {name: samples[name].tobytes() for name in idle}
+        self._moving.update(name for name in idle if name in before and before[name] != self._samples[name])
+        return [name for name in idle if name not in self._moving]
+
+    def _without_gradient(self) -> Sequence[str]:
         weights = [name for name, role in self.roles.items() if role == WEIGHT]
         return [
             name for name, tensor in zip(weights, self.index.look_up(weights)) if not tensor.requires_grad
@@ -131,7 +142,7 @@ class TorchModel(Model):
 
     def _trained_wide_floats(self) -> List[Tuple[str, Tensor]]:
         """Narrower ones are left out: rounding would swallow most of a small movement."""
-        frozen = set(self.frozen())
+        frozen = set(self._without_gradient())
         return [
             (name, tensor)
             for name, tensor in self.live().items()
@@ -301,3 +312,11 @@ def _like(tensor: Tensor, kept: Optional[Tensor]) -> Tensor:
         return kept
     with torch.inference_mode(False):  # or it could never be written to outside it
         return tensor.clone()
+
+
+def _sampled(tensor: Tensor) -> Tensor:
+    """Values from all over it, with no copy of the whole in any memory format."""
+    data = real_data(tensor)
+    return data.take(
+        torch.arange(0, data.numel(), data.numel() // _SAMPLED_VALUES | 1, device=data.device)
+    ).float()

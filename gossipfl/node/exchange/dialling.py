@@ -12,6 +12,7 @@ from gossipfl.errors import PeerError
 from gossipfl.learning.pace import Pace, training_lost
 from gossipfl.learning.rule import Rule
 from gossipfl.net.transport import Channel, Target, Transport, request
+from gossipfl.node.exchange.closing import ClosingLinks
 from gossipfl.node.exchange.conversation import Conversation
 from gossipfl.node.exchange.mixes import Mixed, Mixes
 from gossipfl.node.exchange.slots import Slot, Slots
@@ -26,6 +27,7 @@ from gossipfl.protocol.handshake import Intent, dialler_share, plan
 from gossipfl.protocol.messages import Answer, MixTerms, Offer
 from gossipfl.protocol.neighbours import Partners
 from gossipfl.protocol.records import Member, State
+from gossipfl.protocol.roster import Roster
 from gossipfl.protocol.work import Contribution
 
 IDLE_SECONDS = 0.25
@@ -58,18 +60,21 @@ class Exchanges:
         *,
         reconcile: Callable[[], object],
         on_model_taken: Callable[[], object],
+        announce: Callable[[], object],
     ) -> None:
         self.failure = ""  # of the last attempt, for the dashboard
         self.closed = False
         self._runtime, self._mailbox, self._fleet, self._transport = runtime, mailbox, fleet, transport
         self._budget, self._ancestry, self._rule, self._timeout = budget, ancestry, rule, timeout
         self._mixes, self._transfers = mixes, transfers
-        self._reconcile, self._on_model_taken = reconcile, on_model_taken
+        self._reconcile, self._on_model_taken, self._announce = reconcile, on_model_taken, announce
         self._partners, self._pace = Partners(runtime.rng), Pace()
         self._slots = Slots(runtime.now, fleet.running_time)
+        self._closing = ClosingLinks(fleet.running_time, self._slots, self._partners, timeout)
         self._dialling: set[str] = set()
         self._gave_at = runtime.now()
         self._mixed_at, self._last_partner = -math.inf, ""
+        self._pulled_at = -math.inf
         self._suspensions = 0
         self._last_seconds = 0.0
         self._charged = (0.0, mailbox.cpu_seconds)  # the CPU time of the loop and of the trainer's jobs
@@ -90,9 +95,12 @@ class Exchanges:
 
     @property
     def quiet_seconds(self) -> float:
-        """Since a mix was last under way."""
-        under_way = any(slot.agreed for slot in self._slots.all(Intent.MIX))
-        return 0.0 if under_way else self._runtime.now() - self._mixed_at
+        """Since a mix that moves our model was last under way."""
+        under_way = any(slot.agreed and slot.max_share for slot in self._slots.all(Intent.MIX))
+        return 0.0 if under_way else self._runtime.now() - self._pulled_at
+
+    def unsettled(self, roster: Roster, *, closing: bool) -> bool:
+        return self._closing.update(roster, closing=closing)
 
     def suspend_mixing(self) -> None:
         """For making a version, which a mix would miss."""
@@ -191,7 +199,9 @@ class Exchanges:
         unwanted |= intent is Intent.MIX and self._out_of_turn(peer)
         unwanted |= intent is Intent.TAKE and self._transfers.postpones_taking(peer)
         large = intent is Intent.MIX and self._mixes.takes_room(self._fleet.me, peer)
-        admitted = self._slots.admit(peer.id, intent, self._mailbox.step_seconds, large=large)
+        admitted = self._slots.admit(
+            peer.id, intent, self._mailbox.step_seconds, large=large, moves_us=peer.mixes
+        )
         return admitted and not (self.closed or unwanted)
 
     def _out_of_turn(self, peer: Member) -> bool:
@@ -240,7 +250,7 @@ class Exchanges:
     ) -> tuple[Slot, MixTerms]:
         runtime, slots, intent = self._runtime, self._slots, plan(me, peer).intent
         share = dialler_share(me, peer) if intent is Intent.MIX else 0.5
-        only_link = not me.mixes or len(self._fleet.roster().mixing) < 2
+        only_link = peer.mixes and (not me.mixes or len(self._fleet.roster().mixing) < 2)
         max_share = slots.max_share(peer.id, share, only_link=only_link)
         terms = self._mixes.terms(me, peer, slots.times(peer.id), runtime.now(), dialling=dialling)
         large = self._mixes.takes_room(me, peer)
@@ -332,6 +342,9 @@ class Exchanges:
             rest = min(rest, mailbox.max_lead * mailbox.step_seconds / 2)
         self._pace.spend(rest, began)
         self._mixed_at, self._last_seconds, self.failure = now, now - began, ""
+        self._pulled_at = now if slot.max_share else self._pulled_at
+        if mixed.dense and self._closing.note_dense(slot.peer):
+            self._announce()
         self._last_partner = slot.peer if talk.ours.mixes else ""
         self._partners.succeeded(slot.peer, now)
         if not talk.ours.mixes:
@@ -339,6 +352,8 @@ class Exchanges:
                 _NO_REFERENCE_REST if mixed.first_contact and self._last_first_contact == slot.peer else 1
             )
             self._defer(slot.peer, factor * max(FOLLOW_SECONDS, 4 * self._pace.interval))
+        elif self._closing.may_rest(slot.peer):
+            self._defer(slot.peer, FOLLOW_SECONDS)
         self._prune_shared()
         self._last_first_contact = slot.peer if mixed.first_contact else ""
         runtime.log.debug(

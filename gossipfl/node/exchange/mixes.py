@@ -129,6 +129,7 @@ class Mixes:
             self._ancestry.lineage,
             handshake.dialler_share(talk.offer.member, talk.answer.member),
         )
+        revision = self._model.revision
         damping = handshake.damping(dialler_share, offer.max_share, answer.max_share)
         share = damping * (dialler_share if talk.dialling else 1 - dialler_share)
         factoring = self._of_trained if offer.factoring == answer.factoring else self._of_all
@@ -155,7 +156,7 @@ class Mixes:
             self._describe(talk, mixed)
             outcome = await self._averaging.low_rank(talk, factoring, bases or factoring.first_bases, share)
             self._bases[peer] = (talk.offer.exchange, outcome.shared)
-        if self._ancestry.lineage != lineage or self._ancestry.result:
+        if (self._ancestry.lineage, self._model.revision) != (lineage, revision) or self._ancestry.result:
             raise PeerError("our model was replaced meanwhile")
         self._hand_over(talk, outcome, mixed)
         return mixed

@@ -57,7 +57,7 @@ class Slots:
     def keep_only(self, peers: frozenset[str]) -> None:
         self._times = {peer: times for peer, times in self._times.items() if peer in peers}
 
-    def admit(self, peer: str, intent: Intent, step_seconds: float, *, large: bool) -> bool:
+    def admit(self, peer: str, intent: Intent, step_seconds: float, *, large: bool, moves_us: bool) -> bool:
         """Our own unanswered call to that peer does not count."""
         others = [slot for slot in self._open.values() if slot.peer != peer]
         if len(others) >= _MAX_OPEN or any(slot.intent is Intent.TAKE for slot in others):
@@ -66,6 +66,8 @@ class Slots:
             return True
         if large and any(slot.large and slot.intent is Intent.MIX for slot in others):
             return False
+        if intent is Intent.MIX and not moves_us:  # a follower's takes no room, and paces itself
+            return True
         if intent is Intent.MIX and self._room(peer) < _LEAST_ROOM:
             return False
         times, now = self.times(peer), self._clock()

@@ -50,7 +50,7 @@ class Scoresheet:
     def unscored(self) -> list[Member]:
         if not self._open():
             return []
-        scored, due = by_scorer(self._scores), finish.yet_to_score(self._fleet.roster().same_lineage, ())
+        scored, due = by_scorer(self._scores), finish.scorers(self._fleet.roster().same_lineage)
         return [each for each in due if (each.device, each.node) not in scored]
 
     def add(self, published: str, scores: Mapping[str, DeviceScore]) -> None:
