@@ -280,6 +280,11 @@ class Session:
         return speeds[0] / sum(speeds) if all(speeds) else 1 / len(speeds)
 
     @property
+    def trainers(self) -> int:
+        """The nodes with data that we mix with, and this one."""
+        return 1 + sum(peer.samples > 0 for peer in self._mailbox.status.mixing)
+
+    @property
     def peers(self) -> list[str]:
         return sorted(peer.node for peer in self._mailbox.status.peers) if self._host else []
 

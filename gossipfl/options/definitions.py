@@ -145,7 +145,10 @@ class TaskOptions:
     )
     epochs: float = _option(10.0, parsers.amount(), "N", "Passes over the whole fleet's data.")
     batch: int | None = _option(
-        None, parsers.whole(1, 2**20), "N", f"Samples per step; {DEFAULT_BATCH}, or 16 for YOLO and timm."
+        None,
+        parsers.whole(1, 2**20),
+        "N",
+        f"Samples per step; up to {DEFAULT_BATCH}, or 16 for YOLO and timm.",
     )
     lr: float | None = _option(
         None,

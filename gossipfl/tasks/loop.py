@@ -16,6 +16,7 @@ from gossipfl.adapters.portable.batches import lr_factor, ordered_gain
 from gossipfl.adapters.portable.sharing import PRIVATE_PREFIX, Sharing
 from gossipfl.api.session import Session
 from gossipfl.node.model.enrolment import Enrolment, Evaluate, Evaluation, Grow, PeerLayout
+from gossipfl.tasks.batch_size import BatchSize
 from gossipfl.tasks.devices import mixed_precision
 from gossipfl.tasks.scores import Batch, Loss
 from gossipfl.weights.tensor_bytes import Array, Tensors, under
@@ -26,7 +27,7 @@ _MAX_GRADIENT_NORM = 2.0
 # Under skew, a node's gradient is mostly a part that the others' cancel. Clipping all of them to one length
 # would silence the nodes whose classes fare worst, which cost 8 points with two classes on each of eight.
 _MAX_SKEWED_GRADIENT_NORM = 10.0
-_FEW_SAMPLES = 200
+_LOOSENING_STEPS = 300  # as a short round has too few steps to mend a wild one
 _EVALUATIONS = 10  # in a run, at most
 EVALUATION_SHARE = 0.1  # of the time, at most
 REPORT_SECONDS = 2.0
@@ -50,6 +51,7 @@ class Task:
     mixed_precision: bool = False
     share: str = "all"
     sample_ids: Array | None = None
+    batch_size: BatchSize | None = None  # which `batches` follows
     grow: Grow | None = None
     adapts_to: Callable[[PeerLayout], bool] | None = None
 
@@ -129,7 +131,8 @@ class Loop:
         loss.backward()
         if task.clipped:
             parameters = [each for group in task.optimizer.param_groups for each in group["params"]]
-            limit = (1 - skew) * _MAX_GRADIENT_NORM + skew * _MAX_SKEWED_GRADIENT_NORM
+            loose = skew * min(self._steps / _LOOSENING_STEPS, 1)
+            limit = (1 - loose) * _MAX_GRADIENT_NORM + loose * _MAX_SKEWED_GRADIENT_NORM
             torch.nn.utils.clip_grad_norm_(parameters, limit)
         task.optimizer.step()
         self._steps += 1
@@ -157,6 +160,8 @@ class Loop:
         assert adapter
         tensors, optimizer, local = adapter.tensors(), adapter.optimizer_state(), adapter.local_state()
         trained, budget, self._steps = 0, self._epochs * task.samples, 0
+        if task.batch_size:
+            task.batch_size.adapt(budget, nodes=1, skew=0)
         try:
             while trained < budget:
                 trained += self.step(trained / budget)[0]
@@ -171,8 +176,7 @@ class Loop:
         """Trains until the fleet's budget is spent, evaluating and recording the loss now and then."""
         # A node that enters a run in progress evaluates the model it received at once.
         due_progress, due_time = 0.0 if session.progress > 0.01 else 1 / _EVALUATIONS, 0.0
-        # Later rounds and tiny sets keep the tight clipping: they have too few steps to mend a wild one.
-        loosen, self._steps = not self._steps and self._task.samples >= _FEW_SAMPLES, 0
+        self._steps, sizes = 0, self._task.batch_size
         losses: list[torch.Tensor] = []
         reported = time.monotonic() - REPORT_SECONDS / 2
         while not session.done:
@@ -185,7 +189,10 @@ class Loop:
                 due_progress = (math.floor(progress * _EVALUATIONS) + 1) / _EVALUATIONS
                 due_time = now + (time.monotonic() - now) / EVALUATION_SHARE
             length = min(session.epochs / self._epochs, 1)
-            samples, loss = self.step(progress, length, session.lr, session.skew * loosen)
+            if sizes:
+                sizes.adapt(self._epochs * self._task.samples, session.trainers, session.skew)
+                session.set_step_gain(sizes.step_gain)
+            samples, loss = self.step(progress, length, session.lr, session.skew)
             session.step(samples)
             losses.append(loss)
             if now - reported >= REPORT_SECONDS or session.done:

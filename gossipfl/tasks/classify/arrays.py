@@ -13,6 +13,7 @@ from torch import nn
 from gossipfl.data.source import Data
 from gossipfl.node.model.enrolment import Evaluation
 from gossipfl.options.definitions import DEFAULT_BATCH, TaskOptions
+from gossipfl.tasks.batch_size import BatchSize
 from gossipfl.tasks.classify.augment import augmented
 from gossipfl.tasks.classify.models import to_input
 from gossipfl.tasks.classify.objectives import loss_of, score_values
@@ -22,6 +23,7 @@ from gossipfl.tasks.scores import Batch, score
 from gossipfl.weights.tensor_bytes import Array
 
 _PHOTO_BATCH = 16
+_LEAST_BATCH, _LEAST_FOR_BATCH_NORM = 4, 8
 _EVALUATION_VALUES = 2**18  # per batch: many small inputs, or as few large ones as in training
 
 
@@ -35,17 +37,17 @@ def array_task(
     photos: bool = False,
 ) -> Task:
     """`photos` is for a pretrained model, which is mostly given few of them."""
-    batch_size, device = (
-        options.batch or (_PHOTO_BATCH if photos else DEFAULT_BATCH),
-        next(model.parameters()).device,
-    )
-    loss = loss_of(model)
+    fixed = options.batch or (_PHOTO_BATCH if photos else None)
+    batch_size, device, loss = fixed or DEFAULT_BATCH, next(model.parameters()).device, loss_of(model)
+    normalised = any(getattr(layer, "track_running_stats", False) for layer in model.modules())
+    sizes = BatchSize(fixed or (_LEAST_FOR_BATCH_NORM if normalised else _LEAST_BATCH), batch_size)
 
     def batches() -> Iterator[Batch]:
         rng = np.random.default_rng()  # unseeded, so that nodes with the same data shuffle differently
-        # A lone sample goes in twice, as BatchNorm refuses a batch of one.
-        size, order = min(batch_size, max(len(data.train_y), 2)), np.empty(0, np.int64)
+        order = np.empty(0, np.int64)
         while True:
+            # A lone sample goes in twice, as BatchNorm refuses a batch of one.
+            size = min(sizes.current, max(len(data.train_y), 2))
             while len(order) < size:  # batches run on across passes, so that none is left short
                 order = np.concatenate([order, rng.permutation(len(data.train_y))])
             inputs, target = _batch(data.train_x[order[:size]], data.train_y[order[:size]], device)
@@ -71,6 +73,7 @@ def array_task(
         tuple(classes),
         data_id=data.data_id,
         sample_ids=data.sample_ids,
+        batch_size=sizes,
         mixed_precision=data.train_x.dtype == np.uint8,  # a table's model is too small to gain
     )
 
