@@ -2,8 +2,9 @@
 
     python -m benchmarks.networks
 
-Each real node adds 1 to an entry of its own at every step, beside a 4 MB matrix. A node's share is its entry
-in the result over the mean, so 1 is fair. A firewall on each host drops the calls that the shape rules out.
+At every step, each real node adds a random matrix of its own to one of 4 MB, which no low rank can carry. Its
+share is how much of that is in the result, over the mean, so 1 is fair. A firewall on each host drops the
+calls that the shape rules out.
 In `hub` the first host has no data, and can call no one. In `slow` the last of three has 1 Mbit/s, and `even`
 is the same fleet without that. It needs nftables.
 """
@@ -54,15 +55,19 @@ def measure(shape: str, lan: Lan, folder: Path, seconds: float) -> dict[str, flo
     }
 
 
+def _change_of(rank: int) -> np.ndarray:
+    return np.random.default_rng(rank).standard_normal((1000, 1000), np.float32) / 1000
+
+
 def _node(rank: int, size: int, steps: int) -> None:
-    model = {"counts": np.zeros(size, np.float32), "w": np.zeros((1000, 1000), np.float32)}
+    change = _change_of(rank)
+    model = {"w": np.zeros_like(change)}
     with gossipfl.join(model, samples=10_000 * bool(steps)) as node:
         for _ in range(steps):
-            model["counts"][rank] += 1
-            model["w"][rank] += 0.01
+            model["w"] += change
             time.sleep(_STEP_SECONDS)
             node.step(10)
-    print(model["counts"].tolist())
+    print([float(np.vdot(model["w"], _change_of(each))) for each in range(size)])
 
 
 @click.command(help=__doc__)

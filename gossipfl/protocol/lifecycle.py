@@ -282,10 +282,9 @@ def _closing(phase: Phase, facts: Facts, now: float) -> Transition:
         patience = 0 if mixed or unsettled else _seconds_for_mixing(facts)
         deadline = min(deadline, phase.since + settling + patience)
     if now < deadline:
-        tell_at = phase.since + _QUIET_SECONDS
-        told = unsettled and now >= tell_at
-        waiting = Reason(_names(unsettled), "waiting for closing exchanges", "info") if told else None
-        return Transition(phase, waiting, wake_at=_next_of((deadline, tell_at, now + REMIND_SECONDS), now))
+        tell_at = phase.since + _QUIET_SECONDS if unsettled else math.inf
+        told = Reason(_names(unsettled), "waiting for closing exchanges", "info") if now >= tell_at else None
+        return Transition(phase, told, wake_at=_next_of((deadline, tell_at, now + REMIND_SECONDS), now))
     reason = Reason("it falls to us to publish")
     if partners and not exchanges:
         detail = f"No closing exchange succeeded. The result may lack the work of {_names(partners)}."

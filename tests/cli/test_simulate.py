@@ -45,11 +45,12 @@ def test_a_nodes_refusal_is_the_simulations():
 @pytest.mark.slow
 def test_devices_whose_labels_disagree_keep_a_personal_model_that_is_better_there(start, tmp_path):
     nodes = []
-    for name, threshold in (("a", -0.8), ("b", 0.8)):
+    for name, column, threshold in (("a", 0, -0.8), ("b", 1, 0.8)):
         x = np.random.default_rng(ord(name)).normal(size=(2000, 2))
         table = tmp_path / f"{name}.csv"
         table.write_text(
-            "x,y,label\n" + "".join(f"{p},{q},{'on' if p > threshold else 'off'}\n" for p, q in x)
+            "x,y,label\n"
+            + "".join(f"{row[0]},{row[1]},{'on' if row[column] > threshold else 'off'}\n" for row in x)
         )
         flags = ["--data", table, "--personalise", "--private", "1.bias", "--epochs", 5]
         nodes.append(start(name, *GOSSIPFL, "run", *flags, wait_for=2))

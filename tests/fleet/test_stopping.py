@@ -61,7 +61,7 @@ def stop_in_mid_transfer(ours, node, how, *, children_too=False):
     return children
 
 
-@pytest.mark.parametrize("children_too", [False, True])
+@pytest.mark.parametrize("children_too", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_sigterm_ends_a_run_with_a_checkpoint_no_children_and_a_free_port(start, node, children_too):
     Path("task.py").write_text(TASK)
     ours = start("ours", *GOSSIPFL, "run", Path("task.py").absolute(), epochs=1e6, **PATIENT)

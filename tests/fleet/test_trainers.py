@@ -11,7 +11,7 @@ from testbed.processes import wait_until
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["transformers", "lightning"])
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("lightning", marks=pytest.mark.long)])
 def test_a_trainer_killed_half_way_beside_a_slower_one_ends_on_the_fleets_model(start, lan, kind):
     script, hosts = Path(__file__).with_name("trainer_node.py"), [lan.add_host(), lan.add_host()]
     command = [sys.executable, script, kind]

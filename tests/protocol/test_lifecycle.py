@@ -128,6 +128,17 @@ def test_the_lowest_id_publishes_after_its_closing_exchanges_and_another_only_mu
     assert decide(closing, 1, [row("9")], exchanges=99).phase.stage is Stage.AWAITING_OTHERS
 
 
+def test_the_result_waits_for_a_link_that_owes_closing_exchanges_and_names_it_if_time_runs_out():
+    settled, closing = row("9", state=State.FINISHING), at(Stage.CLOSING)
+    owing, lower = replace(settled, unsettled=True), row("1", state=State.FINISHING)
+    waiting = decide(closing, 500, [owing], exchanges=99)
+    assert (waiting.action, waiting.reason.detail) == (None, "node-9")
+    assert decide(waiting.phase, 501, [settled], exchanges=99).action is Action.PUBLISH
+    assert decide(waiting.phase, 501, [settled, lower], exchanges=99).wake_at == 501 + 56
+    late = decide(waiting.phase, Settings().finish_timeout, [owing], exchanges=99)
+    assert late.action is Action.PUBLISH and late.reason.level == "warning" and "node-9" in late.reason.detail
+
+
 def test_a_result_is_stored_evaluated_and_handed_over_before_the_node_exits():
     me, hot = {"result": RESULT}, row("1", state=State.FOLLOWING, board=Board(too_hot=True))
     storing = decide(at(Stage.CLOSING), 1, [hot], me)

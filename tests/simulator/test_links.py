@@ -63,7 +63,10 @@ def two_rooms(a, b):
     return None if a // 3 == b // 3 else SLOW if {a, b} == {2, 3} else 0
 
 
-@pytest.mark.parametrize(("size", "rate"), [*((3, one_slow_node(rank)) for rank in range(3)), (6, two_rooms)])
+@pytest.mark.parametrize(
+    ("size", "rate"),
+    [*((3, one_slow_node(rank)) for rank in range(3)), pytest.param(6, two_rooms, marks=pytest.mark.long)],
+)
 def test_work_of_full_rank_crosses_a_slow_link_before_the_result_is_made(tmp_path, size, rate):
     steps = np.random.default_rng(0).normal(0, 1e-3, (size, SIDE, SIDE)).astype(np.float32)
 

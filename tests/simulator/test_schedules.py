@@ -20,14 +20,14 @@ from gossipfl.weights.pull import Pull
 from testbed.simulator.schedule import draw
 from testbed.simulator.world import play
 
-SEEDS = 100  # in each of two batches
+SEEDS = 50  # in each of four batches
 # Written by the simulator's `--schedules 200 --hashes`. Write it again only if behaviour is to change.
 RECORDED = Path(__file__).with_name("result_hashes.txt").read_text().splitlines()
 RECORDED_ON = (3, 11)  # asyncio orders its callbacks differently in other versions
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batch", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("batch", [0, *(pytest.param(each, marks=pytest.mark.long) for each in (1, 2, 3))])
 def test_the_invariants_hold_and_the_results_are_those_on_record(batch):
     seen = Counter()
     for seed in range(batch * SEEDS, (batch + 1) * SEEDS):

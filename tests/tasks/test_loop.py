@@ -64,11 +64,13 @@ def test_a_node_with_fewer_samples_than_a_batch_trains(make, count, monkeypatch)
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize(("skew", "limit"), [(0, 2), (0.5, 6), (1, 10)])
-def test_gradients_are_clipped_less_the_more_the_nodes_data_differ(skew, limit):
+@pytest.mark.parametrize(("skew", "steps", "limit"), [(0, 300, 2), (0.5, 300, 6), (1, 300, 10), (1, 75, 4)])
+def test_gradients_are_clipped_less_the_more_the_data_differ_and_the_longer_the_round(skew, steps, limit):
     model = torch.nn.Linear(3, 2)
     model.weight.data = torch.tensor([[1.0] * 3, [-1.0] * 3])
-    Loop(over_arrays(model, np.full((4, 3), 100, "f4"))).step(0, skew=skew)
+    loop = Loop(over_arrays(model, np.full((4, 3), 100, "f4")))
+    for _ in range(steps + 1):
+        loop.step(1, skew=skew)  # at a rate of 0
     assert float(sum(each.grad.square().sum() for each in model.parameters())) == pytest.approx(
         limit**2, 1e-3
     )
