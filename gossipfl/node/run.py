@@ -17,13 +17,14 @@ from gossipfl.learning.plain import PlainAveraging
 from gossipfl.learning.rule import Rule
 from gossipfl.learning.tuning import Tuning
 from gossipfl.net.transport import Channel, Transport
+from gossipfl.node.conclusion import Conclusion
 from gossipfl.node.exchange.averaging import Averaging
 from gossipfl.node.exchange.dialling import Exchanges
 from gossipfl.node.exchange.lead import LeadWatch
 from gossipfl.node.exchange.mixes import Mixes
 from gossipfl.node.exchange.peer_filter import PeerFilter
 from gossipfl.node.exchange.transfer import Transfers
-from gossipfl.node.mailbox import Mailbox, Status, TrainerAwayError
+from gossipfl.node.mailbox import Mailbox, Status
 from gossipfl.node.members.fleet import Fleet
 from gossipfl.node.members.gossip import Gossip
 from gossipfl.node.members.layouts import LayoutCheck
@@ -62,7 +63,6 @@ from gossipfl.store.checkpoints import Totals
 from gossipfl.store.folder import StateFolder
 from gossipfl.weights.packing import Packing
 
-_STORE_RETRY_SECONDS = 10.0
 _ORDER_SECONDS = 1.0
 _SKEWED = 0.5
 
@@ -166,6 +166,10 @@ class Run:
         self._results = Results(
             runtime, fleet, ancestry, model, adoption, archive, saver, metrics, self.totals, carried.reported
         )
+        self._conclusion = Conclusion(
+            options, runtime, mailbox, fleet, gossip, archive, self._evaluator, self._scoresheet,
+            self._results,
+        )  # fmt: skip
         self._requests = Requests(
             self._exchanges, self._layouts, self._scoresheet, archive, self._downloads, adoption, rounds,
             self._results, self._model_taken,
@@ -230,19 +234,7 @@ class Run:
         self._metrics.record(metrics)
 
     async def report(self) -> Outcome | None:
-        """Writes result.json, unless that is done already or the result has changed meanwhile."""
-        if not self._evaluator.done:
-            return None
-        trained = self._mailbox.samples > 0 or self._results.last_reported is not None
-        figures = self._evaluator.figures
-        while True:
-            try:
-                return await self._results.report(figures.metrics, trained=trained)
-            except GossipError as error:
-                if not self._options.watch:
-                    raise
-                self._runtime.warn_once("result not saved", f"{error} This node keeps trying.")
-            await asyncio.sleep(_STORE_RETRY_SECONDS)
+        return await self._conclusion.report()
 
     def post_provenance(self, job: Callable[[Provenance, Totals], object]) -> None:
         """Queues a job that is told what the model holds. It follows the loading of that model."""
@@ -515,9 +507,9 @@ class Run:
             Action.SAVE: self.save,
             Action.PUBLISH: self._publish,
             Action.GIVE_UP: self._give_up,
-            Action.STORE: self._store,
-            Action.EVALUATE: self._evaluate,
-            Action.JUDGE: self._judge,
+            Action.STORE: self._conclusion.store,
+            Action.EVALUATE: self._conclusion.evaluate,
+            Action.JUDGE: self._conclusion.judge,
         }
         return slow.get(action)
 
@@ -533,35 +525,6 @@ class Run:
         await self.save()
         self._saver.stop()  # the checkpoint must stay that of an unfinished round
         await self._rounds.publish()
-
-    async def _store(self) -> None:
-        """A node that watches waits for the disk to be mended. Any other ends with the error."""
-        while True:
-            await self._results.store(promote=not self._evaluator.last_current(self._fleet.me.device))
-            if not (self._results.failure and self._options.watch):
-                return
-            self._runtime.warn_once("result not saved", f"{self._results.failure} This node keeps trying.")
-            await asyncio.sleep(_STORE_RETRY_SECONDS)
-
-    async def _evaluate(self) -> None:
-        me, options = self._fleet.me, self._options
-        max_drop, last_current = (
-            options.max_drop if options.watch else None,
-            self._evaluator.last_current(me.device),
-        )
-        try:
-            score = await self._evaluator.evaluate(me.node, max_drop, last_current)
-        except TrainerAwayError:  # it has raised, and will leave. Until then, nothing is judged without it.
-            score = await asyncio.Future()
-        if score and last_current:
-            await self._scoresheet.add_late(self._fleet.me.device, score, last_current)
-            await self._store()
-        elif score and me.result:
-            self._scoresheet.add(me.result.published, {self._fleet.me.device: score})
-
-    async def _judge(self) -> None:
-        await self._scoresheet.judge(frozenset(filter(self._archive.get, self._evaluator.usable_parents)))
-        self._gossip.announce()
 
     def _model_taken(self) -> None:
         self._driver.advance()
