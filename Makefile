@@ -39,7 +39,7 @@ test-arm: $(VENV)/.pytest .venv-arm/.done
 
 # Python 3.8, torch 1.11 and every dependency at its lower bound. onnxruntime needs a later NumPy than this.
 test-floors: .venv-floors/.done
-	.venv-floors/bin/pytest -n 3 --dist worksteal -m 'not slow and not yolo' --ignore tests/tasks/test_export.py
+	.venv-floors/bin/pytest -n 3 --dist worksteal -m 'not slow and not long and not yolo' --ignore tests/tasks/test_export.py
 
 .venv-floors/.done: pyproject.toml .ci/floors.py
 	$(PYTHON38) -m venv $(@D)

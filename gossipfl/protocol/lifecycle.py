@@ -269,9 +269,9 @@ def _closing(phase: Phase, facts: Facts, now: float) -> Transition:
         return Transition(_enter(Stage.AWAITING_OTHERS, phase, facts, now), Reason("a node trains again"))
 
     unsettled = [member for member in (me, *roster.mixing) if member.unsettled]
-    phase = replace(phase, quiet_since=math.inf if unsettled else min(phase.quiet_since, now))
+    phase = replace(phase, settled_at=math.inf if unsettled else min(phase.settled_at, now))
     limit = phase.since + facts.settings.finish_timeout
-    settling = min(phase.quiet_since, limit) - phase.since
+    settling = max(min(phase.settled_at, limit) - phase.since, 0)
     # If the publisher is live but cannot be reached, we publish too, and the greater result wins.
     deadline = _deadline(phase, facts, settling + _seconds_for_others(facts))
     partners, exchanges = facts.neighbours if me.mixes else (), facts.exchanges - phase.exchanges

@@ -72,7 +72,8 @@ class Phase(Struct, frozen=True):
     work_at_end: int = 0  # the fleet's, at that moment
     exchanges_at_end: int = 0
     behind_since: float = math.inf  # since when others have been training on, well past that
-    quiet_since: float = math.inf  # since when no node has been awaited: to train, or in closing to settle
+    quiet_since: float = math.inf  # since when no node has trained or been about to
+    settled_at: float = 0.0  # since when no link has owed closing exchanges
     result: Optional[Result] = None  # the last that was stored
     lineage: Lineage = Lineage()  # of that result
 

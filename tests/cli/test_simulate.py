@@ -52,13 +52,13 @@ def test_devices_whose_labels_disagree_keep_a_personal_model_that_is_better_ther
             "x,y,label\n"
             + "".join(f"{row[0]},{row[1]},{'on' if row[column] > threshold else 'off'}\n" for row in x)
         )
-        flags = ["--data", table, "--personalise", "--private", "1.bias", "--epochs", 5]
+        flags = ["--data", table, "--personalise", "--private", "5.bias", "--epochs", 5]
         nodes.append(start(name, *GOSSIPFL, "run", *flags, wait_for=2))
     for node in nodes:
         result = node.result()
         assert result["personal_metrics"]["macro_f1"] > max(result["metrics"]["macro_f1"], 0.95)
-        assert "1.bias" not in load_file(node.state / "model.safetensors")
-        assert "1.bias" in load_file(node.state / "personal.safetensors")
+        assert "5.bias" not in load_file(node.state / "model.safetensors")
+        assert "5.bias" in load_file(node.state / "personal.safetensors")
     Path("rows.csv").write_text("x,y\n0,0\n")
     assert "\toff\t" in gossipfl("predict", "rows.csv", "--model", node.state / "personal.safetensors").stdout
     assert gossipfl("predict", "rows.csv", "--model", node.state).returncode == 0
