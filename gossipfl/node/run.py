@@ -291,6 +291,10 @@ class Run:
         me = replace(
             me,
             unsettled=self._exchanges.unsettled(roster, closing=closing) and ended and me.mixes,
+            reopens=bool(me.result)
+            and enrolment.resumable
+            and not me.standby
+            and self._next_round.wanted(me),
             statement=budget.statement,
             trained=budget.our_work,
             progress=progress,

@@ -102,14 +102,17 @@ def exchanges_per_link(depth: int) -> int:
 
 
 def lacking_result(ours: Member, live: Iterable[Member]) -> Iterator[Member]:
-    """The nodes for which a finished node stays a little longer: they need its result, or may publish one."""
+    """The nodes for which a finished node stays a little longer: they need its result, or may make one."""
 
     def unsettled(member: Member) -> bool:
-        concluding = member.layout == ours.layout and member.state in _ENDED and not member.result
+        onward = member.lineage.start == ours.lineage.start and member.lineage.round > ours.lineage.round
+        concluding = member.layout == ours.layout and member.state in _ENDED and not (member.result or onward)
         moving = plan(ours, member).intent in (Intent.GIVE, Intent.TAKE)
         same_model = ours.result and member.result and member.result.models == ours.result.models
         judging = bool(same_model) and member.lineage == ours.lineage and member.result != ours.result
-        return member.state is State.STARTING or ((concluding or moving or judging) and not member.stalled)
+        reopening = member.reopens and member.lineage == ours.lineage and not ours.reopens
+        due = concluding or moving or judging or reopening
+        return member.state is State.STARTING or (due and not member.stalled)
 
     return filter(unsettled, () if ours.state is State.LEFT else live)
 

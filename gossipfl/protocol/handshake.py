@@ -93,6 +93,17 @@ def leads(a: Member, b: Member) -> bool:
     return standing(a, b) > standing(b, a)
 
 
+def outled(ours: Member, theirs: Member, mixing: Sequence[Member]) -> bool:
+    """Whether to put off taking a model of another start, as a node of ours leads it.
+
+    A node between two sides that train alike would otherwise keep changing sides, and neither would win.
+    """
+    contested = (
+        ours.lineage.start != theirs.lineage.start and not theirs.result and ours.state is not State.WAITING
+    )
+    return contested and any(leads(member, theirs) for member in mixing)
+
+
 def leader(members: Sequence[Member]) -> Member:
     """The node whose lineage the others will come to share, and of its nodes the one with the most work."""
     best, *others = sorted(members, key=lambda member: (member.work, member.id), reverse=True)

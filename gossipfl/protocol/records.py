@@ -188,6 +188,7 @@ class Member(Struct, frozen=True):
 
     evaluates: bool = False  # it scores versions
     standby: bool = False  # it stays, and joins each new round
+    reopens: bool = False  # it does not stay, but will open a round once it has reported this result
     idle: bool = False  # it should train, and has taken no step for some seconds
     stalled: bool = False  # that has lasted for so long that it is not waited for
 

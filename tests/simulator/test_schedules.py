@@ -43,6 +43,12 @@ def test_the_invariants_hold_and_the_results_are_those_on_record(batch):
     assert all(seen[name] for name in reached) and seen["fleets that had to agree"] > SEEDS / 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [444, 692, pytest.param(734, marks=pytest.mark.long)])
+def test_two_rooms_that_began_from_different_weights_end_on_one_model(seed):
+    assert draw(seed).shape == "rooms" and not play(draw(seed)).broken
+
+
 def seeds(wanted):
     return [seed for seed in range(300) if wanted(draw(seed))]
 
