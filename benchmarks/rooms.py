@@ -74,8 +74,13 @@ def predicted(model: Path, room: Room, key: str) -> np.ndarray:
     return np.array([float(row[key]) for row in rows])
 
 
-def by_room(score: Callable[..., float], rooms: list[Room], guesses: list[np.ndarray]) -> list[float]:
-    truths = [np.concatenate(room.test) for room in rooms]
+def by_room(
+    score: Callable[..., float], rooms: list[Room], guesses: list[np.ndarray], skipped: int = 0
+) -> list[float]:
+    """Leaves out the first `skipped` rows of each file, for which there may be no guess."""
+    kept = [np.concatenate([np.arange(len(rows)) >= skipped for rows in room.test]) for room in rooms]
+    truths = [np.concatenate(room.test)[each] for room, each in zip(rooms, kept)]
+    guesses = [guess[each] if len(guess) == len(each) else guess for guess, each in zip(guesses, kept)]
     return [*map(score, truths, guesses), score(np.concatenate(truths), np.concatenate(guesses))]
 
 
@@ -130,12 +135,13 @@ def anomaly(folder: Path, rooms: list[Room], seed: int) -> Scores:
     usual = [[rows[rows[:, -1] != WALKING] for rows in room.train] for room in rooms]
     for name, flags in (("the fleet", ()), ("the fleet with --window 16", ("--window", 16))):
         state, _ = fleet(folder / name, usual, seed, "--task", "anomaly", *flags)
-        yield f"AUROC, {name}", by_room(auroc, rooms, [predicted(state, room, "score") for room in rooms])
+        scores = [predicted(state, room, "score") for room in rooms]
+        yield f"AUROC, {name}", by_room(auroc, rooms, scores, skipped=15)
     rival = IsolationForest(random_state=seed).fit(
         np.concatenate([rows for part in usual for rows in part])[:, :-1]
     )
     guesses = [-rival.score_samples(np.concatenate(room.test)[:, :-1]) for room in rooms]
-    yield "AUROC, IsolationForest on pooled data", by_room(auroc, rooms, guesses)
+    yield "AUROC, IsolationForest on pooled data", by_room(auroc, rooms, guesses, skipped=15)
 
 
 PARTS = {"classes": classes, "regress": regress, "anomaly": anomaly}
