@@ -113,9 +113,9 @@ def test_a_revoked_device_is_cut_off_for_good_also_by_a_node_that_was_off(laptop
 
 def test_a_device_that_was_off_obeys_pause_train_and_rollback_once_each_and_in_order(laptop):
     def board(name):
-        return laptop.board(
-            name, watch=True, min_interval=0, wait_for=1 if Path(name, "runs").exists() else 3
-        )
+        """A round's score depends on which board takes more of its steps, so none is held back for it."""
+        wait_for = 1 if Path(name, "runs").exists() else 3
+        return laptop.board(name, watch=True, min_interval=0, max_drop=1, wait_for=wait_for)
 
     for name in "abc":
         give_data(name, 3)
