@@ -64,6 +64,7 @@ def test_an_unknown_name_gets_the_choices():
 
 
 def test_a_missing_or_broken_torchvision_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)  # or one that an earlier test imported has that name too
     monkeypatch.setitem(sys.modules, "torchvision", None)
     assert "install torchvision" in refusal(full_model_name, "resnet18")
     monkeypatch.delitem(sys.modules, "torchvision")
