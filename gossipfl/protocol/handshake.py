@@ -93,7 +93,7 @@ def leads(a: Member, b: Member) -> bool:
     return standing(a, b) > standing(b, a)
 
 
-def outled(ours: Member, theirs: Member, mixing: Sequence[Member]) -> bool:
+def our_side_leads(ours: Member, theirs: Member, mixing: Sequence[Member]) -> bool:
     """Whether to put off taking a model of another start, as a node of ours leads it.
 
     A node between two sides that train alike would otherwise keep changing sides, and neither would win.

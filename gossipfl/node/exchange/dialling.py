@@ -23,7 +23,7 @@ from gossipfl.node.model.ancestry import Ancestry
 from gossipfl.node.runtime import Runtime
 from gossipfl.protocol import messages
 from gossipfl.protocol.budget import Budget
-from gossipfl.protocol.handshake import Intent, dialler_share, outled, plan
+from gossipfl.protocol.handshake import Intent, dialler_share, our_side_leads, plan
 from gossipfl.protocol.messages import Answer, MixTerms, Offer
 from gossipfl.protocol.neighbours import Partners
 from gossipfl.protocol.records import Member, State
@@ -198,7 +198,9 @@ class Exchanges:
         unwanted |= self._suspensions > 0 and intent is Intent.MIX
         unwanted |= intent is Intent.MIX and self._out_of_turn(peer)
         unwanted |= intent is Intent.TAKE and self._transfers.postpones_taking(peer)
-        unwanted |= intent is Intent.TAKE and outled(self._fleet.me, peer, self._fleet.roster().mixing)
+        unwanted |= intent is Intent.TAKE and our_side_leads(
+            self._fleet.me, peer, self._fleet.roster().mixing
+        )
         large = intent is Intent.MIX and self._mixes.takes_room(self._fleet.me, peer)
         admitted = self._slots.admit(
             peer.id, intent, self._mailbox.step_seconds, large=large, moves_us=peer.mixes
